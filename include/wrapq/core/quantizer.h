@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "wrapq/core/observer.h"
+
+namespace wrapq {
+
+/// A named place where one tensor is rounded. Until it is frozen it only watches.
+class WRAPQ_API Quantizer {
+ public:
+  Quantizer(std::string name, Spec spec);
+
+  /// Observes `x` and returns it, or once frozen rounds it.
+  Tensor operator()(const Tensor& x);
+
+  void observe(const Tensor& x);
+  /// Makes the range reach the extremes of `values`, whatever the observer chooses.
+  void cover(const Tensor& values);
+  /// Throws if anything observed was NaN or +inf. On a GPU this is the only wait for the device.
+  void check_finite() const;
+  bool has_data() const { return finite_.defined(); }
+  /// The observer's range, widened by `cover`.
+  Range range() const;
+  /// Forgets the data, the scales and the codes.
+  void reset();
+
+  /// Fixes the scales from `range()`.
+  void freeze();
+  void freeze(Scaling scaling);
+  bool frozen() const { return frozen_; }
+  bool observes() const { return enabled && !frozen_ && !spec_.dynamic; }
+  bool rounds() const { return enabled && frozen_; }
+
+  const std::string& name() const { return name_; }
+  const Spec& spec() const { return spec_; }
+  /// Replaces the spec, and resets.
+  void set_spec(Spec spec);
+  const std::shared_ptr<Observer>& observer() const { return observer_; }
+  /// Undefined until frozen, and for dynamic specs. Shaped as `Range` is.
+  const Tensor& scale() const { return scaling_.scale; }
+  const Tensor& zero_point() const { return scaling_.zero_point; }
+  const Scaling& scaling() const { return scaling_; }
+
+  /// The codes of `x` under the frozen scales.
+  Tensor quantize(const Tensor& x) const;
+
+  /// A weight's quantizer keeps its codes, packed, so that it is rounded once.
+  void set_codes(const Tensor& codes);
+  bool has_codes() const { return packed_.defined(); }
+  /// As `quantize_tensor` gives them.
+  Tensor codes() const;
+  Tensor dequantized(at::ScalarType dtype = at::kFloat) const;
+  /// Changes whenever the scales or the codes do.
+  int64_t revision() const { return revision_; }
+
+  bool enabled = true;
+  /// The names under which its other readers know it.
+  std::vector<std::string> aliases;
+
+ private:
+  std::string name_;
+  Spec spec_;
+  std::shared_ptr<Observer> observer_;
+  std::mutex observing_;
+  Tensor finite_;
+  Range covered_;
+  bool frozen_ = false;
+  Scaling scaling_;
+  Tensor packed_;
+  std::vector<int64_t> shape_;
+  int64_t revision_ = 0;
+};
+
+}  // namespace wrapq

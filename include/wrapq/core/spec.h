@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "wrapq/core/ops.h"
+#include "wrapq/kernels/format.h"
+
+namespace wrapq {
+
+/// How one tensor is rounded. What is left unset is chosen for the tensor that the spec is placed on.
+struct WRAPQ_API Spec {
+  std::string format = "int8";
+  /// Unset: groups if `group_size` is given, else per channel for weights and per tensor for activations.
+  std::optional<Granularity> granularity;
+  /// For channels. Unset: a weight's output channels, an activation's features.
+  std::optional<int64_t> axis;
+  /// For groups. 0: the largest of 128, 64, 32 and 16 that divides the width.
+  int64_t group_size = 0;
+  /// Unset: asymmetric for unsigned integers, else symmetric.
+  std::optional<bool> symmetric;
+  /// Take the range from each tensor as it passes, and need no calibration.
+  bool dynamic = false;
+  bool power_of_two = false;
+  std::string observer = "minmax";
+  std::map<std::string, double> observer_options;
+
+  /// Throws if the fields contradict each other, or name an unknown format or observer.
+  void validate() const;
+  bool is_symmetric() const;
+  std::string describe() const;
+  bool operator==(const Spec&) const = default;
+};
+
+WRAPQ_API std::string granularity_name(Granularity granularity);
+WRAPQ_API Granularity granularity_named(std::string_view name);
+
+/// The extremes of each slice of `x` that shares a scale under `spec`.
+WRAPQ_API Range slice_range(const Tensor& x, const Spec& spec);
+
+/// Float32 scales above zero, and int32 zero points of the same shape.
+struct Scaling {
+  Tensor scale;
+  Tensor zero_point;
+};
+
+/// The scaling that covers `range` and zero.
+WRAPQ_API Scaling scaling_for(const Range& range, const Spec& spec);
+
+/// Rounds `x` and back.
+WRAPQ_API Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling& scaling);
+
+}  // namespace wrapq

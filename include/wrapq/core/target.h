@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "wrapq/kernels/api.h"
+
+namespace wrapq {
+
+/// What a runtime needs and does. Placement, simulation and lowering all read this one table.
+struct WRAPQ_API Target {
+  std::string name;
+  /// Takes zero points and unsigned types. Its integer kernels then want uint8 activations.
+  bool asymmetric = false;
+  /// Its integer convolution needs a quantized output and an int32 bias.
+  bool integer_convolution_output = false;
+  /// On x86 without VNNI it adds two neighbouring uint8 x int8 products in 16 bits, so weights are bounded.
+  bool saturating_products = false;
+  /// When only a Linear's weight is quantized, it rounds the input to int8 in blocks: of the weight's group
+  /// size, or else of this many elements. 0 if it does not.
+  int64_t weight_only_block = 0;
+
+  /// "onnxruntime" or "tensorrt".
+  static const Target& named(std::string_view name);
+};
+
+}  // namespace wrapq

@@ -1,0 +1,3 @@
+#pragma once
+
+#define WRAPQ_API __attribute__((visibility("default")))

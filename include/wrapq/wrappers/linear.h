@@ -1,0 +1,35 @@
+#pragma once
+
+#include <initializer_list>
+#include <vector>
+
+#include "wrapq/wrappers/weighted.h"
+
+namespace torch::nn {
+class Linear;
+}
+
+namespace wrapq {
+
+/// A Linear layer. Converted to 8-bit integers, it runs on integer GEMM wherever that is exact.
+class WRAPQ_API QuantLinearImpl : public WeightedWrapper {
+ public:
+  explicit QuantLinearImpl(const torch::nn::Linear& linear);
+  /// `weight` is [out, in].
+  explicit QuantLinearImpl(Tensor weight, Tensor bias = {});
+
+  Tensor forward(const Tensor& x);
+
+  /// Makes layers that read one tensor share its quantizer. Call them through `project`.
+  static void share_input(std::initializer_list<QuantLinearImpl*> readers);
+  /// Each reader's output, with `x` rounded once.
+  static std::vector<Tensor> project(const Tensor& x, std::initializer_list<QuantLinearImpl*> readers);
+
+ private:
+  bool runs_on_integers(const Tensor& x) const;
+  Tensor integer_product(const Tensor& codes, at::ScalarType dtype);
+  Tensor float_product(const Tensor& x);
+};
+TORCH_MODULE(QuantLinear);
+
+}  // namespace wrapq

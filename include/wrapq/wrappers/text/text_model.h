@@ -1,0 +1,102 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "wrapq/wrappers/embedding.h"
+#include "wrapq/wrappers/module_model.h"
+#include "wrapq/wrappers/text/decoder_layer.h"
+
+namespace wrapq {
+
+/// A text model's arguments, named as in transformers. One of `input_ids` and `inputs_embeds` is given.
+struct WRAPQ_API TextInputs {
+  /// Positional tensors are ids, mask and positions. Deepstack features come stacked along a first axis.
+  static TextInputs from_batch(const Batch& batch);
+
+  Tensor input_ids;
+  Tensor attention_mask;
+  Tensor position_ids;
+  Tensor inputs_embeds;
+  /// Bool [batch, length]: where `deepstack_visual_embeds[i]` is added after layer i.
+  Tensor visual_pos_masks;
+  std::vector<Tensor> deepstack_visual_embeds;
+  KvCache* cache = nullptr;
+  bool output_hidden_states = false;
+};
+
+struct TextOutputs {
+  /// After the final norm.
+  Tensor last_hidden_state;
+  /// If asked for: each layer's input, then `last_hidden_state`.
+  std::vector<Tensor> hidden_states;
+};
+
+/// A whole decoder, with its head if it has one. It computes in the type of its final norm's weight.
+class WRAPQ_API QuantTextModelImpl : public Wrapper {
+ public:
+  /// `tensors` are named as in a transformers checkpoint, and the modules are named after them: the decoder
+  /// may be at the root or under `model`, `model.language_model` or `language_model`. They are not copied.
+  QuantTextModelImpl(TextConfig config, const TensorMap& tensors);
+
+  /// The logits, or the last hidden state if there is no head.
+  Tensor forward(const Tensor& input_ids, const Tensor& attention_mask = {}, const Tensor& position_ids = {},
+                 KvCache* cache = nullptr);
+  /// Everything but the head.
+  TextOutputs decode(const TextInputs& inputs);
+
+  const TextConfig& config() const { return config_; }
+  /// The dotted name of the module that holds `embed_tokens`, `layers` and `norm`.
+  const std::string& prefix() const { return prefix_; }
+
+  QuantEmbedding embed_tokens{nullptr};
+  QuantRotaryEmbedding rotary_emb{nullptr};
+  QuantCausalMask causal_mask{nullptr};
+  std::vector<QuantDecoderLayer> layers;
+  QuantRMSNorm norm{nullptr};
+  /// Empty if the model has no head.
+  QuantLinear lm_head{nullptr};
+
+ private:
+  TextConfig config_;
+  std::string prefix_;
+};
+
+class WRAPQ_API QuantTextModel : public torch::nn::ModuleHolder<QuantTextModelImpl> {
+ public:
+  using torch::nn::ModuleHolder<QuantTextModelImpl>::ModuleHolder;
+
+  /// Reads `config.json` and maps the safetensors files. Matrices stay in their stored type, unread until they
+  /// are used; the model computes in `dtype`.
+  static QuantTextModel from_pretrained(const std::filesystem::path& folder, at::ScalarType dtype = at::kFloat);
+};
+
+struct SamplingOptions {
+  int64_t samples = 16;
+  int64_t length = 256;
+  uint64_t seed = 0;
+};
+
+/// Token ids, [samples, length], that the model writes by itself. The global random state is left alone.
+WRAPQ_API Tensor sample_text(QuantTextModelImpl& model, const SamplingOptions& options = {},
+                             const Progress& progress = {});
+
+/// A text model as a `Model`. Batches are read by `TextInputs::from_batch`.
+class WRAPQ_API DecoderModel : public ModuleModel {
+ public:
+  explicit DecoderModel(const std::shared_ptr<QuantTextModelImpl>& model);
+
+  void observe(const Batch& batch) override;
+  std::vector<Batch> sample_data(const Progress& progress) override;
+  QuantTextModelImpl& text() const { return *model_; }
+
+  SamplingOptions sampling;
+
+ private:
+  std::shared_ptr<QuantTextModelImpl> model_;
+};
+
+inline DecoderModel as_model(const std::shared_ptr<QuantTextModelImpl>& model) { return DecoderModel(model); }
+
+}  // namespace wrapq

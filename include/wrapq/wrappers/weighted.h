@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <string>
+
+#include "wrapq/wrappers/wrapper.h"
+
+namespace wrapq {
+
+/// What Linear, Conv and Embedding share: a `Layer`, and its weight in the form that runs fastest.
+class WRAPQ_API WeightedWrapper : public Wrapper {
+ public:
+  WeightedWrapper(std::string name, Layer::Kind kind, Tensor weight, Tensor bias);
+
+  Layer* layer() override { return &layer_; }
+  const Tensor& weight() const { return layer_.weight; }
+  const Tensor& bias() const { return layer_.bias; }
+
+ protected:
+  /// Whether a call on `x` must be made of plain ops, for a tap or for gradients.
+  bool needs_plain_ops(const Tensor& x) const;
+  /// The weight as the layer uses it: rounded if the quantizer says so, and of type `dtype`.
+  Tensor effective_weight(at::ScalarType dtype);
+  Tensor effective_bias(at::ScalarType dtype) const;
+  /// The result of `make`, kept until the weight, its codes or `form` change.
+  Tensor cached(int form, const std::function<Tensor()>& make);
+
+  Layer layer_;
+
+ private:
+  struct CacheKey {
+    const void* data = nullptr;
+    int64_t version = 0;
+    int64_t revision = 0;
+    int form = 0;
+    bool operator==(const CacheKey&) const = default;
+  };
+  std::mutex caching_;
+  CacheKey key_;
+  Tensor cache_;
+};
+
+}  // namespace wrapq
