@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "wrapq/wrappers/module_model.h"
+
+namespace wrapq {
+
+struct ExportOptions {
+  /// The arguments of one call. A text model needs none.
+  std::optional<Batch> example;
+  /// For a text model: write fixed shapes, for one sequence of this many tokens and no past.
+  std::optional<int64_t> length;
+  Progress progress;
+  /// The weights of a larger model go to a second file. The default is the most that Protobuf can read.
+  int64_t max_file_bytes = 2'147'483'647;
+};
+
+struct ExportResult {
+  /// The model, and then its external data if it has any.
+  std::vector<std::filesystem::path> files;
+  int64_t bytes = 0;
+};
+
+/// Throws if a quantizer of a prepared model has no ONNX form, so that no calibration is wasted on it.
+WRAPQ_API void check_exportable(Model& model);
+
+/// Writes a converted model as QDQ ONNX for its recipe's target, or an unprepared one as float32.
+WRAPQ_API ExportResult export_onnx(Model& model, const std::filesystem::path& path,
+                                   const ExportOptions& options = {});
+
+template <ModuleHandle Handle>
+ExportResult export_onnx(const Handle& module, const std::filesystem::path& path,
+                         const ExportOptions& options = {}) {
+  auto model = as_model(module);
+  return export_onnx(model, path, options);
+}
+
+template <ModuleHandle Handle>
+ExportResult export_onnx(const Handle& module, const std::filesystem::path& path, const Tensor& example) {
+  return export_onnx(module, path, ExportOptions{.example = Batch(example)});
+}
+
+}  // namespace wrapq
