@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+#include "wrapq/kernels/api.h"
+
+namespace wrapq {
+
+/// The size in bytes of the regular file at `path`. Anything else there is an error that says what it is.
+WRAPQ_API uint64_t regular_file_size(const std::filesystem::path& path);
+
+/// The bytes of a file. One of more than `max_bytes` is refused unread.
+WRAPQ_API std::string read_text(const std::filesystem::path& path, uint64_t max_bytes);
+
+/// An output file that appears whole or not at all. Until `commit`, what is at its path stays as it was.
+class WRAPQ_API AtomicFile {
+ public:
+  /// Creates the missing parent folders.
+  explicit AtomicFile(std::filesystem::path path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  /// Binary and seekable.
+  std::ostream& stream() { return stream_; }
+  /// Throws if any write failed. Otherwise syncs the bytes to disk and moves them into place.
+  void commit();
+
+ private:
+  std::filesystem::path path_;
+  /// Empty once committed.
+  std::filesystem::path temporary_;
+  std::ofstream stream_;
+};
+
+}  // namespace wrapq
