@@ -9,6 +9,9 @@
 
 namespace wrapq {
 
+/// Changes with every write to `tensor` that autograd would see.
+inline int64_t version_of(const Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+
 /// A weighted layer as algorithms see it, whichever framework runs it.
 class WRAPQ_API Layer {
  public:
@@ -20,8 +23,12 @@ class WRAPQ_API Layer {
   Tensor float_weight() const;
   Tensor float_bias() const;
 
-  /// Freezes the weight's quantizer, within what the target's kernels can take, and keeps its codes.
-  void round_weight();
+  /// Shows `values`, this layer's weight, to its quantizer, with the room that the target's kernels need.
+  void observe_weight(const Tensor& values);
+  /// Keeps the codes of `values` under the frozen scales.
+  void round_weight(const Tensor& values);
+  /// Rounds again if the model's weight was changed since, as by training.
+  void refresh_codes();
 
   /// Whether input and weight are rounded as 8-bit integer kernels take them.
   bool has_integer_operands() const;
@@ -40,6 +47,19 @@ class WRAPQ_API Layer {
   Site output_site{Role::other};
   /// Set by `prepare`.
   const Target* target = nullptr;
+
+  /// Whether neighbouring codes must sum to at most 128, or a convolution's each be at most 64.
+  bool bounds_codes() const;
+  /// Takes the model's weight as it is now for the one that the codes stand for.
+  void mark_rounded();
+
+ private:
+  bool has_integer_bias() const;
+  Tensor fingerprint() const;
+
+  const void* rounded_identity_ = nullptr;
+  int64_t rounded_version_ = 0;
+  Tensor rounded_fingerprint_;
 };
 
 }  // namespace wrapq

@@ -15,7 +15,7 @@ namespace wrapq {
 /// The arguments of one call.
 struct Batch {
   Batch() = default;
-  Batch(Tensor only) : args{std::move(only)} {}  // NOLINT(google-explicit-constructor)
+  Batch(Tensor only) : args{std::move(only)} {}           // NOLINT(google-explicit-constructor)
   Batch(std::vector<Tensor> args, TensorMap kwargs = {})  // NOLINT(google-explicit-constructor)
       : args(std::move(args)), kwargs(std::move(kwargs)) {}
 

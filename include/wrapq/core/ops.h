@@ -30,11 +30,11 @@ WRAPQ_API Tensor fake_quantize(const Tensor& x, std::string_view format, const T
                                const std::optional<Tensor>& zero_point = {}, std::optional<int64_t> axis = {},
                                int64_t group_size = 0);
 
-/// The codes of `x`, one an element: int8, uint8, int16 or uint16 for integers, torch's own types for FP8, and
-/// uint8 for FP4 and NF4.
+/// The codes of `x`, one an element: int8, uint8, int16 or uint16 for integers, torch's own types for FP8,
+/// and uint8 for FP4 and NF4.
 WRAPQ_API Tensor quantize_tensor(const Tensor& x, std::string_view format, const Tensor& scale,
-                                 const std::optional<Tensor>& zero_point = {}, std::optional<int64_t> axis = {},
-                                 int64_t group_size = 0);
+                                 const std::optional<Tensor>& zero_point = {},
+                                 std::optional<int64_t> axis = {}, int64_t group_size = 0);
 
 /// The values that `codes` stand for.
 WRAPQ_API Tensor dequantize_tensor(const Tensor& codes, std::string_view format, const Tensor& scale,
@@ -42,8 +42,8 @@ WRAPQ_API Tensor dequantize_tensor(const Tensor& codes, std::string_view format,
                                    std::optional<int64_t> axis = {}, int64_t group_size = 0,
                                    at::ScalarType dtype = at::kFloat);
 
-/// The extremes of each slice. Mask values (-inf and the type's lowest) are left out, so a slice may be empty:
-/// its bounds are then +inf and -inf. A NaN makes both bounds of its slice NaN.
+/// The extremes of each slice. Mask values (-inf and the type's lowest) are left out, so a slice may be
+/// empty: its bounds are then +inf and -inf. A NaN makes both bounds of its slice NaN.
 WRAPQ_API Range min_max(const Tensor& x, Granularity granularity = Granularity::tensor, int64_t axis = 0,
                         int64_t group_size = 0);
 

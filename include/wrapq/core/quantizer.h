@@ -75,4 +75,16 @@ class WRAPQ_API Quantizer {
   int64_t revision_ = 0;
 };
 
+/// Switches quantizers off while it lives.
+class WRAPQ_API DisabledScope {
+ public:
+  explicit DisabledScope(const std::vector<std::shared_ptr<Quantizer>>& quantizers);
+  DisabledScope(const DisabledScope&) = delete;
+  DisabledScope& operator=(const DisabledScope&) = delete;
+  ~DisabledScope();
+
+ private:
+  std::vector<std::shared_ptr<Quantizer>> disabled_;
+};
+
 }  // namespace wrapq

@@ -38,6 +38,8 @@ struct WRAPQ_API Site {
   int64_t channel_axis = -1;
   /// The site of the first reader of the same tensor, whose quantizer this one shares.
   const Site* leader = nullptr;
+  /// For a gain: the tensor, since no data is needed to see it.
+  const Tensor* constant = nullptr;
   /// The whole dotted name, set by the model that holds it.
   std::string name;
   std::shared_ptr<Quantizer> quantizer;

@@ -40,7 +40,7 @@ WRAPQ_API Granularity granularity_named(std::string_view name);
 /// The extremes of each slice of `x` that shares a scale under `spec`.
 WRAPQ_API Range slice_range(const Tensor& x, const Spec& spec);
 
-/// Float32 scales above zero, and int32 zero points of the same shape.
+/// Float32 scales, and int32 zero points of the same shape.
 struct Scaling {
   Tensor scale;
   Tensor zero_point;
@@ -48,6 +48,9 @@ struct Scaling {
 
 /// The scaling that covers `range` and zero.
 WRAPQ_API Scaling scaling_for(const Range& range, const Spec& spec);
+
+/// Group scales are many, so they are rounded to float16 wherever that can hold them.
+WRAPQ_API Tensor storable_group_scale(const Tensor& scale);
 
 /// Rounds `x` and back.
 WRAPQ_API Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling& scaling);

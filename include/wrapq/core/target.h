@@ -20,6 +20,10 @@ struct WRAPQ_API Target {
   /// When only a Linear's weight is quantized, it rounds the input to int8 in blocks: of the weight's group
   /// size, or else of this many elements. 0 if it does not.
   int64_t weight_only_block = 0;
+  /// Its optimizer rounds tensors next to a Q/DQ pair in ways of its own, so export must fence those off.
+  bool requantizes = false;
+  /// Ordinary ops, such as Gather and Transpose, may read a weight's codes.
+  bool reads_codes = false;
 
   /// "onnxruntime" or "tensorrt".
   static const Target& named(std::string_view name);

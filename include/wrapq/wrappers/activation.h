@@ -9,7 +9,8 @@ namespace wrapq {
 /// An elementwise function. Its output is quantized under the placement `everything`.
 class WRAPQ_API QuantActivationImpl : public Wrapper {
  public:
-  /// "silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh", "sigmoid" or "tanh", as in transformers.
+  /// "silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh", "sigmoid" or "tanh", as in
+  /// transformers.
   explicit QuantActivationImpl(const std::string& function);
 
   Tensor forward(const Tensor& x);

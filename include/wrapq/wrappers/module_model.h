@@ -65,7 +65,9 @@ auto as_model(const torch::nn::ModuleHolder<Module>& module) {
 
 /// A module holder, or a shared pointer to a module.
 template <class Handle>
-concept ModuleHandle = requires(const Handle& handle) { handle->named_children(); };
+concept ModuleHandle = requires(const Handle& handle) {
+  handle->named_children();
+};
 
 template <ModuleHandle Handle>
 void prepare(const Handle& module, const Recipe& recipe) {

@@ -17,23 +17,32 @@ class WRAPQ_API WeightedWrapper : public Wrapper {
   const Tensor& weight() const { return layer_.weight; }
   const Tensor& bias() const { return layer_.bias; }
 
+  /// Keep a float copy of the weight between calls. A model too large for that turns it off.
+  bool keeps_float_weight = true;
+
  protected:
+  /// The ways in which a weight is kept ready.
+  enum class Form : std::uint8_t { values, codes, packed_for_gemm };
+
   /// Whether a call on `x` must be made of plain ops, for a tap or for gradients.
   bool needs_plain_ops(const Tensor& x) const;
   /// The weight as the layer uses it: rounded if the quantizer says so, and of type `dtype`.
   Tensor effective_weight(at::ScalarType dtype);
   Tensor effective_bias(at::ScalarType dtype) const;
   /// The result of `make`, kept until the weight, its codes or `form` change.
-  Tensor cached(int form, const std::function<Tensor()>& make);
+  Tensor cached(Form form, at::ScalarType dtype, const std::function<Tensor()>& make);
 
   Layer layer_;
+  /// Brings the codes up to date, one thread at a time.
+  void refresh_codes();
 
  private:
   struct CacheKey {
     const void* data = nullptr;
     int64_t version = 0;
     int64_t revision = 0;
-    int form = 0;
+    Form form = Form::values;
+    at::ScalarType dtype = at::kFloat;
     bool operator==(const CacheKey&) const = default;
   };
   std::mutex caching_;

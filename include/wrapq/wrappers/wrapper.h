@@ -33,6 +33,7 @@ class WRAPQ_API Wrapper : public torch::nn::Module {
   std::shared_ptr<Preparation> preparation;
 
  protected:
+  bool is_calibrating() const { return preparation && !preparation->converted; }
   void register_site(std::string name, Site& site);
   /// Registers the tensor in `slot`, if there is one, and lets `rebind` replace it.
   void register_slot(const std::string& name, Tensor& slot);

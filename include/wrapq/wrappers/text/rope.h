@@ -21,7 +21,8 @@ class WRAPQ_API QuantRotaryEmbeddingImpl : public Wrapper {
  public:
   QuantRotaryEmbeddingImpl(const RopeConfig& config, int64_t head_dim);
 
-  /// The tables for `positions`, [batch, length] or multimodal [3 or 4, batch, length], in the type of `like`.
+  /// The tables for `positions`, [batch, length] or multimodal [3 or 4, batch, length], in the type of
+  /// `like`.
   RopeTables forward(const Tensor& like, const Tensor& positions);
   /// The tables for the tokens of `hidden`, counted from `first`: slices of tables that grow on demand.
   RopeTables slice(const Tensor& hidden, int64_t first);

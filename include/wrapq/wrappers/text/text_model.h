@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,17 @@ struct TextOutputs {
   std::vector<Tensor> hidden_states;
 };
 
+/// One batch on its way through the layers, with the tables and masks that they share.
+struct TextStream {
+  TextInputs inputs;
+  Tensor hidden;
+  /// While calibrating, bool [batch, length] if there may be padding.
+  Tensor real;
+  RopeTables rope;
+  /// By window.
+  std::map<int64_t, AttentionMask> masks;
+};
+
 /// A whole decoder, with its head if it has one. It computes in the type of its final norm's weight.
 class WRAPQ_API QuantTextModelImpl : public Wrapper {
  public:
@@ -43,8 +55,12 @@ class WRAPQ_API QuantTextModelImpl : public Wrapper {
   /// The logits, or the last hidden state if there is no head.
   Tensor forward(const Tensor& input_ids, const Tensor& attention_mask = {}, const Tensor& position_ids = {},
                  KvCache* cache = nullptr);
+  Tensor forward(const TextInputs& inputs);
   /// Everything but the head.
   TextOutputs decode(const TextInputs& inputs);
+  /// `decode` in parts, to take many batches through one layer at a time.
+  TextStream begin(const TextInputs& inputs);
+  void run_layer(int64_t layer, TextStream& stream);
 
   const TextConfig& config() const { return config_; }
   /// The dotted name of the module that holds `embed_tokens`, `layers` and `norm`.
@@ -59,17 +75,21 @@ class WRAPQ_API QuantTextModelImpl : public Wrapper {
   QuantLinear lm_head{nullptr};
 
  private:
+  const AttentionMask& mask_for(int64_t layer, TextStream& stream);
+
   TextConfig config_;
   std::string prefix_;
+  Site input_{Role::other};
 };
 
 class WRAPQ_API QuantTextModel : public torch::nn::ModuleHolder<QuantTextModelImpl> {
  public:
   using torch::nn::ModuleHolder<QuantTextModelImpl>::ModuleHolder;
 
-  /// Reads `config.json` and maps the safetensors files. Matrices stay in their stored type, unread until they
-  /// are used; the model computes in `dtype`.
-  static QuantTextModel from_pretrained(const std::filesystem::path& folder, at::ScalarType dtype = at::kFloat);
+  /// Reads `config.json` and maps the safetensors files. Matrices stay in their stored type, unread until
+  /// they are used; the model computes in `dtype`.
+  static QuantTextModel from_pretrained(const std::filesystem::path& folder,
+                                        at::ScalarType dtype = at::kFloat);
 };
 
 struct SamplingOptions {

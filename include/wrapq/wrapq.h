@@ -1,0 +1,16 @@
+#pragma once
+
+#include "wrapq/analysis/compare.h"
+#include "wrapq/core/pipeline.h"
+#include "wrapq/observers/entropy.h"
+#include "wrapq/observers/min_max.h"
+#include "wrapq/observers/moving_average.h"
+#include "wrapq/observers/mse.h"
+#include "wrapq/observers/percentile.h"
+#include "wrapq/wrappers/conv.h"
+#include "wrapq/wrappers/layer_norm.h"
+#include "wrapq/wrappers/text/text_model.h"
+
+#ifdef WRAPQ_WITH_ONNX
+#include "wrapq/onnx/export.h"
+#endif

@@ -1,0 +1,147 @@
+#include "wrapq/core/layer.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/linspace.h>
+
+#include "wrapq/core/error.h"
+
+namespace wrapq {
+namespace {
+
+/// 255 times this is the most that 16 bits hold.
+constexpr int kLargestPairSum = 128;
+
+bool is_narrow_integer(const Site& site) {
+  if (!site.quantizer || !site.quantizer->enabled || site.quantizer->spec().dynamic) return false;
+  const Format format = Format::named(site.quantizer->spec().format);
+  return format.is_integer() && format.bits <= 8;
+}
+
+/// The even and the odd columns, without a last one that has no neighbour.
+std::pair<Tensor, Tensor> neighbouring_columns(const Tensor& matrix) {
+  const int64_t paired = matrix.size(1) / 2 * 2;
+  return {matrix.slice(1, 0, paired, 2), matrix.slice(1, 1, paired, 2)};
+}
+
+/// Scales leave room for the bound, so this only mends weights that moved after their scales were fixed.
+Tensor bounded_codes(const Tensor& codes, Layer::Kind kind) {
+  if (kind != Layer::Kind::linear) return codes.clamp(-kLargestPairSum / 2, kLargestPairSum / 2);
+  const Tensor wide = codes.to(at::kShort);
+  const auto [even, odd] = neighbouring_columns(wide);
+  const Tensor sums = even + odd;
+  const Tensor excess = sums - sums.clamp(-kLargestPairSum, kLargestPairSum);
+  const Tensor share = excess.div(2, "trunc");
+  even.sub_(share);
+  odd.sub_(excess - share);
+  return wide.to(codes.scalar_type());
+}
+
+}  // namespace
+
+Layer::Layer(Kind kind, Tensor weight, Tensor bias)
+    : kind(kind), weight(std::move(weight)), bias(std::move(bias)) {
+  weight_site.channel_axis = kind == Kind::transposed_convolution ? 1 : 0;
+  if (kind == Kind::embedding) weight_site.role = Role::table;
+  if (kind == Kind::convolution || kind == Kind::transposed_convolution) {
+    input_site.channel_axis = output_site.channel_axis = 1 - this->weight.dim();
+  }
+}
+
+Tensor Layer::float_weight() const { return weight.to(at::kFloat); }
+
+Tensor Layer::float_bias() const { return bias.defined() ? bias.to(at::kFloat) : bias; }
+
+bool Layer::has_integer_operands() const {
+  if (!is_narrow_integer(input_site) || !is_narrow_integer(weight_site)) return false;
+  const Spec& weights = weight_site.quantizer->spec();
+  const bool by_output =
+      weights.granularity == Granularity::channel && weights.axis == weight_site.channel_axis;
+  return input_site.quantizer->spec().granularity == Granularity::tensor &&
+         (by_output || weights.granularity == Granularity::tensor);
+}
+
+bool Layer::bounds_codes() const {
+  return target != nullptr && target->saturating_products && kind != Kind::transposed_convolution &&
+         has_integer_operands() && weight_site.quantizer->spec().format == "int8";
+}
+
+bool Layer::has_integer_bias() const {
+  return target != nullptr && target->integer_convolution_output && kind != Kind::linear && bias.defined() &&
+         has_integer_operands() && input_site.rounds();
+}
+
+Tensor Layer::bias_scale() const {
+  if (!has_integer_bias() || !weight_site.rounds()) return {};
+  const Tensor scale = weight_site.quantizer->scale().flatten().to(bias.device());
+  return scale.repeat(bias.numel() / scale.numel()) * input_site.quantizer->scale().to(bias.device());
+}
+
+int64_t Layer::runtime_input_block() const {
+  if (target == nullptr || target->weight_only_block == 0 || kind != Kind::linear) return 0;
+  if (input_site.rounds() || output_site.rounds() || !weight_site.rounds() ||
+      !is_narrow_integer(weight_site)) {
+    return 0;
+  }
+  const int64_t group = weight_site.quantizer->spec().group_size;
+  if (group == 0) return target->weight_only_block;
+  const bool has_kernel = group >= 16 && group <= 256 && (group & (group - 1)) == 0;
+  return has_kernel ? group : 0;
+}
+
+void Layer::observe_weight(const Tensor& values) {
+  Quantizer& quantizer = *weight_site.quantizer;
+  quantizer.observe(values);
+  const float highest = Format::named(quantizer.spec().format).highest();
+  if (bounds_codes() && kind == Kind::convolution) {
+    // A runtime orders a convolution's products as it likes, so any two codes may be neighbours.
+    quantizer.cover(values * (2 * highest / kLargestPairSum));
+  } else if (bounds_codes() && values.size(1) > 1) {
+    const auto [even, odd] = neighbouring_columns(values);
+    quantizer.cover(even + odd);
+  }
+  if (has_integer_bias()) {
+    constexpr double kBiasRoom = 1 << 29;  // leaves most of int32 for the products
+    std::vector<int64_t> shape(values.dim(), 1);
+    shape[weight_site.channel_axis] = values.size(weight_site.channel_axis);
+    const Tensor largest = float_bias().detach().abs().view({-1, shape[weight_site.channel_axis]}).amax(0);
+    quantizer.cover(
+        (largest * (highest / kBiasRoom / input_site.quantizer->scale().item<double>())).view(shape));
+  }
+}
+
+void Layer::round_weight(const Tensor& values) {
+  const Tensor codes = weight_site.quantizer->quantize(values.detach());
+  weight_site.quantizer->set_codes(bounds_codes() ? bounded_codes(codes, kind) : codes);
+  mark_rounded();
+}
+
+void Layer::mark_rounded() {
+  rounded_identity_ = weight.unsafeGetTensorImpl();
+  rounded_version_ = version_of(weight);
+  rounded_fingerprint_ = fingerprint();
+}
+
+void Layer::refresh_codes() {
+  if (rounded_identity_ == weight.unsafeGetTensorImpl() && rounded_version_ == version_of(weight)) return;
+  // Loading the same values again must not throw away codes that a step searched for.
+  const Tensor now = fingerprint();
+  if (rounded_fingerprint_.defined() && now.equal(rounded_fingerprint_)) {
+    mark_rounded();
+  } else {
+    round_weight(float_weight());
+  }
+}
+
+Tensor Layer::fingerprint() const {
+  constexpr int64_t kRowsAtOnce = 1024;
+  const Tensor matrix = weight.detach().flatten(1);
+  const Tensor ramp = at::linspace(1, 2, matrix.size(1), matrix.options().dtype(at::kFloat));
+  const Tensor sums = ramp.new_empty({matrix.size(0)});
+  for (int64_t row = 0; row < matrix.size(0); row += kRowsAtOnce) {
+    sums.slice(0, row, row + kRowsAtOnce)
+        .copy_(matrix.slice(0, row, row + kRowsAtOnce).to(at::kFloat).mv(ramp));
+  }
+  return sums.cpu();
+}
+
+}  // namespace wrapq

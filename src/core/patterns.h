@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace wrapq {
+
+/// Whether the glob matches `name` or the name of a module above it. `*` crosses dots.
+bool pattern_covers(const std::string& pattern, const std::string& name);
+
+/// Throws, with the nearest names, unless the pattern covers one of `names`. `use` is "skip" or "override".
+void require_match(const std::string& pattern, const std::string& use, const std::vector<std::string>& names);
+
+}  // namespace wrapq

@@ -1,0 +1,220 @@
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <map>
+
+#include "core/names.h"
+#include "core/patterns.h"
+#include "wrapq/core/pipeline.h"
+
+namespace wrapq {
+namespace {
+
+/// What the recipe says of one site.
+struct Choice {
+  Site* site = nullptr;
+  Layer* layer = nullptr;
+  std::optional<Spec> spec;
+  const std::string* override_pattern = nullptr;
+  bool skipped = false;
+};
+
+std::optional<Spec> spec_for_role(const Recipe& recipe, Role role) {
+  const auto from = [&](Placement least) {
+    return recipe.placement < least ? std::nullopt : recipe.activations ? recipe.activations : recipe.inputs;
+  };
+  switch (role) {
+    case Role::weight:
+      return recipe.weights;
+    case Role::table:
+      return recipe.tables;
+    case Role::input:
+      return recipe.inputs;
+    case Role::attention:
+      return from(Placement::attention);
+    case Role::cache:
+      return recipe.kv_cache ? recipe.kv_cache : from(Placement::attention);
+    case Role::other:
+    case Role::gain:
+      return from(Placement::everything);
+    case Role::optional:
+      break;
+  }
+  return std::nullopt;
+}
+
+bool has_groups(const Spec& spec) { return spec.group_size > 0 || spec.granularity == Granularity::group; }
+
+int64_t group_size_for(int64_t width) {
+  for (const int64_t size : {128, 64, 32, 16}) {
+    if (width % size == 0) return size;
+  }
+  return 64;
+}
+
+/// Fills in what the spec leaves to the tensor.
+Spec resolve_spec(Spec spec, const Choice& choice, const Target& target) {
+  const Site& site = *choice.site;
+  const bool is_matrix = site.is_constant() && choice.layer != nullptr;
+  if (site.role == Role::gain)
+    return {.format = spec.format, .granularity = Granularity::tensor, .symmetric = spec.is_symmetric()};
+  if (!spec.granularity) {
+    spec.granularity = has_groups(spec)         ? Granularity::group
+                       : is_matrix || spec.axis ? Granularity::channel
+                                                : Granularity::tensor;
+  }
+  if (spec.granularity == Granularity::channel) spec.axis = spec.axis.value_or(site.channel_axis);
+  if (is_matrix && spec.axis && *spec.axis < 0) *spec.axis += choice.layer->weight.dim();
+  if (spec.granularity == Granularity::group && spec.group_size == 0) {
+    spec.group_size = is_matrix ? group_size_for(choice.layer->weight.size(-1)) : 32;
+  }
+  spec.symmetric = spec.is_symmetric();
+  const bool follows_tokens =
+      spec.granularity == Granularity::token || spec.granularity == Granularity::group;
+  if (!is_matrix && follows_tokens && !spec.dynamic) {
+    fail("prepare: '{}' has a scale per {}, which no calibration can fix. Make its spec dynamic.", site.name,
+         granularity_name(*spec.granularity));
+  }
+  if (is_matrix && spec.dynamic) fail("prepare: '{}' is a weight, so its spec cannot be dynamic.", site.name);
+  if (!target.asymmetric && (!*spec.symmetric || spec.format.starts_with("uint"))) {
+    fail("prepare: '{}' is {}, and {} takes only signed, symmetric formats.", site.name, spec.describe(),
+         target.name);
+  }
+  // The same values, in the type whose products cannot saturate.
+  if (is_matrix && target.saturating_products && spec.format == "int8" && !*spec.symmetric)
+    spec.format = "uint8";
+  return spec;
+}
+
+std::vector<Choice> default_choices(Model& model, const Recipe& recipe) {
+  std::map<const Site*, Layer*> owners;
+  for (Layer* layer : model.layers()) {
+    for (const Site* site : {&layer->input_site, &layer->weight_site, &layer->output_site})
+      owners[site] = layer;
+  }
+  std::vector<Choice> choices;
+  for (Site* site : model.sites()) {
+    Choice choice{site, owners[site], spec_for_role(recipe, site->role)};
+    const bool is_kernel = site->role == Role::weight && choice.layer->kind != Layer::Kind::linear;
+    if (is_kernel && choice.spec && has_groups(*choice.spec)) choice.spec = recipe.tables;
+    choice.skipped = std::any_of(recipe.skip.begin(), recipe.skip.end(), [&](const std::string& pattern) {
+      return pattern_covers(pattern, site->name);
+    });
+    choices.push_back(std::move(choice));
+  }
+  return choices;
+}
+
+void apply_override(const std::string& pattern, const Spec& spec, std::vector<Choice>& choices) {
+  bool applied = false;
+  for (Choice& choice : choices) {
+    // Only a pattern that spells out a quantizer's own name adds one that the recipe lacks.
+    const std::string& name = choice.site->name;
+    const bool spelt_out = pattern.ends_with(name.substr(name.rfind('.') + 1));
+    if ((!choice.spec && !spelt_out) || !pattern_covers(pattern, name)) continue;
+    choice.spec = spec;
+    choice.override_pattern = &pattern;
+    applied = true;
+  }
+  if (!applied) {
+    fail(
+        "prepare: the override '{}' matches only tensors that this recipe leaves in float. End the pattern "
+        "with "
+        "a quantizer's name, such as '.output_quantizer', to add one.",
+        pattern);
+  }
+}
+
+/// The sites of each tensor, in order. A skipped layer reads the float tensor, so it shares nothing.
+std::vector<std::vector<Choice*>> readers_by_tensor(std::vector<Choice>& choices) {
+  std::map<const Site*, bool> skipped;
+  for (const Choice& choice : choices) skipped[choice.site] = choice.skipped;
+  std::map<std::pair<const void*, int64_t>, size_t> positions;
+  std::vector<std::vector<Choice*>> tensors;
+  for (Choice& choice : choices) {
+    if (choice.skipped && choice.layer != nullptr && skipped[&choice.layer->weight_site]) continue;
+    const void* tensor = choice.site->leader != nullptr ? choice.site->leader : choice.site;
+    if (choice.layer != nullptr && choice.site->is_constant())
+      tensor = choice.layer->weight.unsafeGetTensorImpl();
+    const auto [entry, is_new] = positions.try_emplace({tensor, choice.site->channel_axis}, tensors.size());
+    if (is_new) tensors.emplace_back();
+    tensors[entry->second].push_back(&choice);
+  }
+  return tensors;
+}
+
+/// The reader whose spec holds for all, or null if the tensor stays float.
+const Choice* deciding_reader(const std::vector<Choice*>& readers) {
+  const Choice* decider = nullptr;
+  for (const Choice* reader : readers) {
+    if (reader->skipped) return nullptr;
+    if (!reader->spec) continue;
+    const bool settled = decider != nullptr && decider->override_pattern != nullptr;
+    if (settled && reader->override_pattern != nullptr && reader->spec != decider->spec) {
+      fail("prepare: '{}' and '{}' are one quantizer, and the overrides '{}' and '{}' conflict on it.",
+           decider->site->name, reader->site->name, *decider->override_pattern, *reader->override_pattern);
+    }
+    if (decider == nullptr || (!settled && reader->override_pattern != nullptr)) decider = reader;
+  }
+  return decider;
+}
+
+void add_convolution_outputs(const std::vector<Choice>& choices, const Target& target) {
+  if (!target.integer_convolution_output) return;
+  for (const Choice& choice : choices) {
+    const Layer* layer = choice.layer;
+    if (layer == nullptr || choice.site != &layer->output_site || choice.skipped || choice.site->quantizer)
+      continue;
+    if (layer->kind != Layer::Kind::convolution || !layer->has_integer_operands()) continue;
+    choice.site->quantizer =
+        std::make_shared<Quantizer>(choice.site->name, layer->input_site.quantizer->spec());
+  }
+}
+
+std::map<Site*, std::shared_ptr<Quantizer>> make_quantizers(std::vector<Choice>& choices,
+                                                            const Target& target) {
+  std::map<Site*, std::shared_ptr<Quantizer>> placed;
+  for (const auto& readers : readers_by_tensor(choices)) {
+    const Choice* decider = deciding_reader(readers);
+    if (decider == nullptr) continue;
+    const auto quantizer = std::make_shared<Quantizer>(readers.front()->site->name,
+                                                       resolve_spec(*decider->spec, *decider, target));
+    for (const Choice* reader : readers) {
+      placed[reader->site] = quantizer;
+      if (reader != readers.front()) quantizer->aliases.push_back(reader->site->name);
+    }
+  }
+  return placed;
+}
+
+}  // namespace
+
+void prepare(Model& model, const Recipe& recipe) {
+  if (model.preparation()) fail("prepare: the model is already prepared. Prepare the float model instead.");
+  recipe.validate();
+  const Target& target = Target::named(recipe.target);
+  std::vector<Choice> choices = default_choices(model, recipe);
+  if (choices.empty()) fail("prepare: the model holds no layer that wrapq can quantize.");
+
+  std::vector<std::string> bare = model.bare_layers();
+  std::vector<std::string> names = bare;
+  for (const Choice& choice : choices) names.push_back(choice.site->name);
+  for (const std::string& pattern : recipe.skip) {
+    require_match(pattern, "skip", names);
+    std::erase_if(bare, [&](const std::string& name) { return pattern_covers(pattern, name); });
+  }
+  for (const auto& [pattern, spec] : recipe.overrides) {
+    require_match(pattern, "override", names);
+    apply_override(pattern, spec, choices);
+  }
+  const auto placed = make_quantizers(choices, target);
+  if (!bare.empty())
+    TORCH_WARN("prepare: these weighted layers have no wrapper and stay in float: ", some_names(bare));
+
+  for (const auto& [site, quantizer] : placed) site->quantizer = quantizer;
+  for (Layer* layer : model.layers()) layer->target = &target;
+  add_convolution_outputs(choices, target);
+  model.set_preparation(std::make_shared<Preparation>(Preparation{recipe}));
+}
+
+}  // namespace wrapq

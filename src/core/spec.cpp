@@ -1,0 +1,99 @@
+#include "wrapq/core/spec.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/where.h>
+
+#include <limits>
+
+#include "core/names.h"
+#include "wrapq/core/observer.h"
+
+namespace wrapq {
+namespace {
+
+constexpr std::array<std::string_view, 4> kGranularityNames{"tensor", "channel", "token", "group"};
+
+Tensor usable_scale(const Tensor& exact, const Spec& spec) {
+  using Limits = std::numeric_limits<float>;
+  Tensor scale = exact.masked_fill(exact == 0, 1).clamp(Limits::min(), Limits::max());
+  if (spec.power_of_two) return scale.log2().ceil().exp2();
+  return spec.granularity == Granularity::group && !spec.dynamic ? storable_group_scale(scale) : scale;
+}
+
+}  // namespace
+
+std::string granularity_name(Granularity granularity) {
+  return std::string(kGranularityNames.at(static_cast<size_t>(granularity)));
+}
+
+Granularity granularity_named(std::string_view name) {
+  return enum_named<Granularity>("granularity", kGranularityNames, name);
+}
+
+void Spec::validate() const {
+  Format parsed;
+  try {
+    parsed = Format::named(format);
+  } catch (const std::invalid_argument& error) {
+    fail("{}", error.what());
+  }
+  if (!parsed.is_integer() && !is_symmetric()) fail("{} has no zero point, so it must be symmetric.", format);
+  if (group_size < 0) fail("a group size cannot be negative, and this is {}.", group_size);
+  if (group_size > 0 && granularity.value_or(Granularity::group) != Granularity::group) {
+    fail("a group size of {} needs the granularity 'group', not '{}'.", group_size,
+         granularity_name(*granularity));
+  }
+  if (axis && granularity.value_or(Granularity::channel) != Granularity::channel) {
+    fail("an axis needs the granularity 'channel', not '{}'.", granularity_name(*granularity));
+  }
+  make_observer(*this);
+}
+
+bool Spec::is_symmetric() const { return symmetric.value_or(!format.starts_with("uint")); }
+
+std::string Spec::describe() const {
+  std::string text = format;
+  if (group_size > 0) {
+    text += fmt::format(" in groups of {}", group_size);
+  } else if (granularity) {
+    text += " per " + granularity_name(*granularity);
+  }
+  if (!is_symmetric()) text += ", asymmetric";
+  if (power_of_two) text += ", power-of-two scales";
+  if (dynamic) return text + ", dynamic";
+  return observer == "minmax" ? text : text + ", " + observer;
+}
+
+Range slice_range(const Tensor& x, const Spec& spec) {
+  const Granularity unset = spec.group_size > 0 ? Granularity::group : Granularity::tensor;
+  return min_max(x, spec.granularity.value_or(unset), spec.axis.value_or(0), spec.group_size);
+}
+
+Tensor storable_group_scale(const Tensor& scale) {
+  constexpr double kSmallestPrecise = 0x1p-18;  // float16 still has six bits here
+  const Tensor half = scale.to(at::kHalf).to(at::kFloat);
+  return at::where(half.isfinite().logical_and(half.abs() >= kSmallestPrecise), half, scale);
+}
+
+Scaling scaling_for(const Range& range, const Spec& spec) {
+  const Format format = Format::named(spec.format);
+  const Tensor low = range.low.to(at::kFloat).clamp_max(0);
+  const Tensor high = range.high.to(at::kFloat).clamp_min(0);
+  if (spec.is_symmetric()) {
+    const int middle = format.is_integer() && !format.is_signed ? 1 << (format.bits - 1) : 0;
+    const Tensor scale =
+        usable_scale(high.maximum(-low) / (format.highest() - static_cast<float>(middle)), spec);
+    return {scale, at::full_like(scale, middle, at::kInt)};
+  }
+  const Tensor scale = usable_scale((high - low) / (format.highest() - format.lowest()), spec);
+  const Tensor zero_point =
+      ((-low / scale).round() + format.lowest()).clamp(format.lowest(), format.highest());
+  return {scale, zero_point.to(at::kInt)};
+}
+
+Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling& scaling) {
+  return fake_quantize(x, spec.format, scaling.scale, scaling.zero_point, {}, spec.group_size);
+}
+
+}  // namespace wrapq

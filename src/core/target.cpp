@@ -1,0 +1,28 @@
+#include "wrapq/core/target.h"
+
+#include <array>
+
+#include "wrapq/core/error.h"
+
+namespace wrapq {
+
+const Target& Target::named(std::string_view name) {
+  static const std::array<Target, 2> targets{
+      Target{.name = "onnxruntime",
+             .asymmetric = true,
+             .integer_convolution_output = true,
+             .saturating_products = true,
+             .weight_only_block = 32,
+             .requantizes = true,
+             .reads_codes = true},
+      Target{.name = "tensorrt"},
+  };
+  std::vector<std::string> names;
+  for (const Target& target : targets) {
+    if (target.name == name) return target;
+    names.push_back(target.name);
+  }
+  fail("there is no target '{}'. The targets are {}.", name, nearest_names(name, names));
+}
+
+}  // namespace wrapq

@@ -1,0 +1,61 @@
+#include "wrapq/wrappers/embedding.h"
+
+#include <ATen/ops/embedding.h>
+#include <torch/nn/modules/embedding.h>
+
+#include "wrapq/core/error.h"
+
+namespace wrapq {
+namespace {
+
+void check_ids(const Tensor& ids, int64_t entries) {
+  if (ids.scalar_type() != at::kLong && ids.scalar_type() != at::kInt) {
+    fail("token ids must be int64 or int32, and these are {}.", c10::toString(ids.scalar_type()));
+  }
+  if (!ids.is_cpu() || ids.numel() == 0 || Tap::current() != nullptr) return;
+  const auto lowest = ids.min().item<int64_t>();
+  const auto highest = ids.max().item<int64_t>();
+  if (lowest < 0 || highest >= entries) {
+    fail("the token id {} is outside the embedding's {} entries. Use the model's own tokenizer.",
+         lowest < 0 ? lowest : highest, entries);
+  }
+}
+
+Tensor rows_of(const Tensor& table, const Tensor& rows) {
+  return table.dim() == 2 && table.size(0) > 1 ? table.index_select(0, rows) : table;
+}
+
+}  // namespace
+
+QuantEmbeddingImpl::QuantEmbeddingImpl(const torch::nn::Embedding& embedding)
+    : QuantEmbeddingImpl(embedding->weight, embedding->options.padding_idx()) {
+  if (embedding->options.max_norm())
+    fail("QuantEmbedding does not implement max_norm, which rewrites the table.");
+}
+
+QuantEmbeddingImpl::QuantEmbeddingImpl(Tensor weight, std::optional<int64_t> padding_index)
+    : WeightedWrapper("QuantEmbedding", Layer::Kind::embedding, std::move(weight), {}),
+      padding_index_(padding_index) {}
+
+Tensor QuantEmbeddingImpl::forward(const Tensor& ids, std::optional<at::ScalarType> dtype) {
+  check_ids(ids, weight().size(0));
+  const at::ScalarType type = dtype.value_or(weight().scalar_type());
+  if (needs_plain_ops(ids)) {
+    return layer_.output_site(at::embedding(effective_weight(type), ids, padding_index_.value_or(-1)));
+  }
+  if (!layer_.weight_site.rounds()) return layer_.output_site(at::embedding(weight(), ids).to(type));
+
+  // Only the rows that are read become floats.
+  refresh_codes();
+  const Quantizer& quantizer = *layer_.weight_site.quantizer;
+  const Tensor codes = cached(Form::codes, at::kChar, [&] { return quantizer.codes(); });
+  const Tensor rows = ids.flatten().cpu();
+  const Tensor values = dequantize_tensor(
+      codes.index_select(0, rows), quantizer.spec().format, rows_of(quantizer.scale(), rows),
+      rows_of(quantizer.zero_point(), rows), {}, quantizer.spec().group_size, type);
+  std::vector<int64_t> shape = ids.sizes().vec();
+  shape.push_back(weight().size(1));
+  return layer_.output_site(values.view(shape).to(weight().device()));
+}
+
+}  // namespace wrapq

@@ -1,0 +1,87 @@
+#include "wrapq/wrappers/weighted.h"
+
+#include <ATen/TensorOperators.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "wrapq/core/error.h"
+
+namespace wrapq {
+namespace {
+
+bool wants_gradient(const Tensor& x) {
+  return x.defined() && x.requires_grad() && c10::GradMode::is_enabled();
+}
+
+const Tensor& checked_weight(const std::string& name, const Tensor& weight) {
+  if (!weight.defined() || weight.dim() < 2 || !weight.is_floating_point()) {
+    fail("a {} needs a float weight with at least two axes.", name);
+  }
+  return weight;
+}
+
+}  // namespace
+
+WeightedWrapper::WeightedWrapper(std::string name, Layer::Kind kind, Tensor weight, Tensor bias)
+    : Wrapper(std::move(name)), layer_(kind, checked_weight(this->name(), weight), std::move(bias)) {
+  register_slot("weight", layer_.weight);
+  register_slot("bias", layer_.bias);
+  if (kind != Layer::Kind::embedding) register_site("input_quantizer", layer_.input_site);
+  register_site("weight_quantizer", layer_.weight_site);
+  register_site("output_quantizer", layer_.output_site);
+}
+
+bool WeightedWrapper::needs_plain_ops(const Tensor& x) const {
+  return Tap::current() != nullptr || wants_gradient(x) || wants_gradient(weight()) || wants_gradient(bias());
+}
+
+void WeightedWrapper::refresh_codes() {
+  const std::lock_guard lock(caching_);
+  const c10::InferenceMode ordinary_tensors(false);
+  const c10::NoGradGuard no_gradients;
+  layer_.refresh_codes();
+}
+
+Tensor WeightedWrapper::effective_weight(at::ScalarType dtype) {
+  const Site& site = layer_.weight_site;
+  if (site.rounds()) refresh_codes();
+  if (Tap::current() != nullptr) return site(weight()).to(dtype);
+  if (!site.rounds() && (weight().scalar_type() == dtype || wants_gradient(weight())))
+    return weight().to(dtype);
+
+  const auto make = [&] {
+    return site.rounds() ? site.quantizer->dequantized(dtype).to(weight().device()) : weight().to(dtype);
+  };
+  Tensor values = keeps_float_weight ? cached(Form::values, dtype, make) : make();
+  if (!wants_gradient(weight())) return values;
+  // The codes' values, with the gradient of plain rounding.
+  const Tensor rounded = site.quantize(layer_.float_weight()).to(dtype);
+  return values + (rounded - rounded.detach());
+}
+
+Tensor WeightedWrapper::effective_bias(at::ScalarType dtype) const {
+  Tensor values = layer_.float_bias();
+  if (!values.defined()) return values;
+  if (const Tensor scale = layer_.bias_scale(); scale.defined() && Tap::current() == nullptr) {
+    values = values + ((values / scale).round() * scale - values).detach();
+  }
+  return values.to(dtype);
+}
+
+Tensor WeightedWrapper::cached(Form form, at::ScalarType dtype, const std::function<Tensor()>& make) {
+  const Site& site = layer_.weight_site;
+  const std::lock_guard lock(caching_);
+  const CacheKey key{weight().const_data_ptr(), version_of(weight()),
+                     site.rounds() ? site.quantizer->revision() : 0, form, dtype};
+  if (!cache_.defined() || key != key_) {
+    // What is kept may later be needed by a backward pass, which refuses inference tensors.
+    const c10::InferenceMode ordinary_tensors(false);
+    const c10::NoGradGuard no_gradients;
+    cache_ = Tensor();
+    cache_ = make();
+    key_ = key;
+  }
+  return cache_;
+}
+
+}  // namespace wrapq
