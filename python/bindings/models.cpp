@@ -1,0 +1,180 @@
+// Models as algorithms see them, and what is done with them: the pipeline, comparison, export and files.
+#include "bindings.h"
+#include "wrapq/analysis/compare.h"
+#include "wrapq/core/files.h"
+#include "wrapq/core/safetensors.h"
+#include "wrapq/wrappers/text/text_model.h"
+#ifdef WRAPQ_WITH_ONNX
+#include "wrapq/onnx/export.h"
+#endif
+
+namespace wrapq::python {
+namespace {
+
+using MaybeProgress = std::optional<Progress>;
+using NamedWrappers = std::vector<std::pair<std::string, std::shared_ptr<Wrapper>>>;
+
+/// Reports to `progress`, and lets Ctrl-C stop the work whether or not there is one.
+Progress interruptible(const MaybeProgress& progress) {
+  return [progress](const std::string& stage, int64_t done, int64_t total) {
+    if (const py::gil_scoped_acquire gil; PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (progress) (*progress)(stage, done, total);
+  };
+}
+
+/// A tree of Python modules. C++ sees only its wrappers, so Python says which layers are left bare.
+class ShellModel : public ModuleModel {
+ public:
+  ShellModel(const NamedWrappers& roots, Forward forward, std::vector<std::string> bare)
+      : ModuleModel({roots.begin(), roots.end()}, std::move(forward)), bare_(std::move(bare)) {}
+
+  std::vector<std::string> bare_layers() override { return bare_; }
+
+ private:
+  std::vector<std::string> bare_;
+};
+
+void bind_views(py::module_& module) {
+  constexpr auto kInternal = py::return_value_policy::reference_internal;
+  py::class_<Batch>(module, "Batch", "The tensors of one call.")
+      .def(py::init<std::vector<Tensor>, TensorMap>(), "args"_a, "kwargs"_a)
+      .def_readonly("args", &Batch::args)
+      .def_readonly("kwargs", &Batch::kwargs);
+  py::class_<Model>(module, "Model", "What algorithms need of a model, whichever framework runs it.")
+      .def("sites", &Model::sites, kInternal)
+      .def("layers", &Model::layers, kInternal)
+      .def("bare_layers", &Model::bare_layers)
+      .def("run", &Model::run, "batch"_a, Work())
+      .def_property_readonly("recipe",
+                             [](Model& self) {
+                               const auto preparation = self.preparation();
+                               return preparation ? std::optional(preparation->recipe) : std::nullopt;
+                             })
+      .def_property_readonly("converted",
+                             [](Model& self) { return self.preparation() && self.preparation()->converted; });
+  py::class_<ShellModel, Model>(module, "ModuleModel", "Named wrappers, and a function that runs them.")
+      .def(py::init<const NamedWrappers&, ModuleModel::Forward, std::vector<std::string>>(), "roots"_a,
+           "forward"_a, "bare_layers"_a);
+
+  const SamplingOptions defaults;
+  py::class_<SamplingOptions>(module, "SamplingOptions",
+                              "How much text a model samples, and from which seed.")
+      .def(py::init<int64_t, int64_t, uint64_t>(), "samples"_a = defaults.samples,
+           "length"_a = defaults.length, "seed"_a = defaults.seed)
+      .def_readwrite("samples", &SamplingOptions::samples)
+      .def_readwrite("length", &SamplingOptions::length)
+      .def_readwrite("seed", &SamplingOptions::seed);
+  py::class_<DecoderModel, Model>(module, "DecoderModel", "A text model as a Model.")
+      .def(py::init<const std::shared_ptr<QuantTextModelImpl>&>(), "model"_a)
+      .def_readwrite("sampling", &DecoderModel::sampling);
+  module.def(
+      "sample_text",
+      [](QuantTextModelImpl& model, const SamplingOptions& options, const MaybeProgress& progress) {
+        return sample_text(model, options, interruptible(progress));
+      },
+      "model"_a, "options"_a, "progress"_a, Work());
+}
+
+void bind_pipeline(py::module_& module) {
+  module.def(
+      "prepare", [](Model& model, const Recipe& recipe) { prepare(model, recipe); }, "model"_a, "recipe"_a,
+      Work());
+  module.def(
+      "calibrate",
+      [](Model& model, const std::optional<BatchSource>& data, const MaybeProgress& progress) {
+        calibrate(model, data.value_or(nullptr), interruptible(progress));
+      },
+      "model"_a, "data"_a, "progress"_a, Work());
+  module.def(
+      "convert", [](Model& model, const MaybeProgress& progress) { convert(model, interruptible(progress)); },
+      "model"_a, "progress"_a, Work());
+  module.def(
+      "quantizers", [](Model& model) { return quantizers(model); }, "model"_a);
+  module.def("needs_data", &needs_data, "model"_a);
+}
+
+void bind_comparison(py::module_& module) {
+  py::class_<Comparison>(module, "Comparison", "How far a quantized output is from the float one.")
+      .def_readonly("name", &Comparison::name)
+      .def_readonly("peir", &Comparison::peir,
+                    "max|quantized - float| / (max float - min float), a fraction.")
+      .def_readonly("mean_abs_diff", &Comparison::mean_abs_diff)
+      .def_readonly("max_abs_diff", &Comparison::max_abs_diff)
+      .def_readonly("sqnr_db", &Comparison::sqnr_db)
+      .def_readonly("cosine", &Comparison::cosine)
+      .def_readonly("elements", &Comparison::elements)
+      .def_readonly("non_finite", &Comparison::non_finite)
+      .def_readonly("others", &Comparison::others, "The model's further outputs.")
+      .def_property_readonly("points",
+                             [](const Comparison& self) {
+                               std::vector<std::pair<double, double>> points;
+                               points.reserve(self.points.size());
+                               for (const auto& point : self.points)
+                                 points.emplace_back(point.expected, point.actual);
+                               return points;
+                             })
+      .def("to_string", &Comparison::to_string)
+      .def("to_html", &Comparison::to_html)
+      .def("to_json", &Comparison::to_json)
+      .def("__repr__", &Comparison::to_string)
+      .def("_repr_html_", &Comparison::to_html);
+  py::class_<Comparator>(module, "Comparator", "Compares named outputs over any number of batches.")
+      .def(py::init<>())
+      .def(
+          "add",
+          [](Comparator& self, const std::string& name, const Tensor& expected, const Tensor& actual,
+             const MaybeTensor& real) { self.add(name, expected, actual, or_undefined(real)); },
+          "name"_a, "expected"_a, "actual"_a, "real"_a = py::none(), Work())
+      .def("result", &Comparator::result, Work());
+  module.def(
+      "compare",
+      [](const Tensor& expected, const Tensor& actual, const MaybeTensor& real) {
+        return compare(expected, actual, or_undefined(real));
+      },
+      "expected"_a, "actual"_a, "real"_a, Work());
+}
+
+void bind_files(py::module_& module) {
+  using Metadata = std::map<std::string, std::string>;
+  py::class_<Safetensors>(module, "Safetensors", "The contents of one safetensors file.")
+      .def(py::init<TensorMap, Metadata>(), "tensors"_a, "metadata"_a = Metadata())
+      .def_readonly("tensors", &Safetensors::tensors)
+      .def_readonly("metadata", &Safetensors::metadata);
+  module.def("read_safetensors", &read_safetensors, "path"_a, Work());
+  module.def("write_safetensors", &write_safetensors, "path"_a, "contents"_a, Work());
+  module.def(
+      "read_text",
+      [](const std::filesystem::path& path, uint64_t max_bytes) {
+        return py::bytes(read_text(path, max_bytes));
+      },
+      "path"_a, "max_bytes"_a);
+}
+
+void bind_export([[maybe_unused]] py::module_& module) {
+#ifdef WRAPQ_WITH_ONNX
+  module.def("check_exportable", &check_exportable, "model"_a, Work());
+  module.def(
+      "export_onnx",
+      [](Model& model, const std::filesystem::path& path, const std::optional<Batch>& example,
+         std::optional<int64_t> length, std::optional<int64_t> max_file_bytes,
+         const MaybeProgress& progress) {
+        ExportOptions options{.example = example, .length = length, .progress = interruptible(progress)};
+        if (max_file_bytes) options.max_file_bytes = *max_file_bytes;
+        const auto result = export_onnx(model, path, options);
+        return std::pair(result.files, result.bytes);
+      },
+      "model"_a, "path"_a, "example"_a, "length"_a, "max_file_bytes"_a, "progress"_a, Work());
+#endif
+}
+
+}  // namespace
+
+void bind_models(py::module_& module) {
+  bind_views(module);
+  bind_pipeline(module);
+  bind_comparison(module);
+  bind_files(module);
+  bind_export(module);
+}
+
+}  // namespace wrapq::python

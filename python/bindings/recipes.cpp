@@ -1,0 +1,202 @@
+// The module itself, and the plain values that say how to quantize.
+#include <torch/version.h>
+
+#include <array>
+
+#include "bindings.h"
+#include "wrapq/core/error.h"
+
+namespace wrapq::python {
+namespace {
+
+using ObserverArgument = py::typing::Union<py::str, py::type>;
+using SpecArgument = py::typing::Union<Spec, py::str>;
+using SpecField = py::typing::Union<Spec, py::str, py::none, py::ellipsis>;
+using Overrides = py::typing::Dict<py::str, SpecArgument>;
+using Names = std::vector<std::string>;
+
+std::string observer_name(const ObserverArgument& observer) {
+  return py::module_::import("wrapq.observers").attr("observer_name")(observer).cast<std::string>();
+}
+
+Spec spec_from(py::handle value) {
+  if (py::isinstance<py::str>(value)) return {.format = value.cast<std::string>()};
+  if (py::isinstance<Spec>(value)) return value.cast<Spec>();
+  fail("Recipe: expected a Spec or a format's name, not {}.", std::string(py::repr(value)));
+}
+
+void assign_spec(std::optional<Spec>& field, const SpecField& value) {
+  if (value.is(py::ellipsis())) return;
+  field = value.is_none() ? std::nullopt : std::optional(spec_from(value));
+}
+
+void assign_overrides(Recipe& recipe, const Overrides& overrides) {
+  decltype(recipe.overrides) specs;
+  for (const auto& [pattern, spec] : overrides) specs.emplace_back(py::str(pattern), spec_from(spec));
+  recipe.overrides = std::move(specs);
+}
+
+py::typing::Dict<py::str, Spec> overrides_of(const Recipe& recipe) {
+  py::dict overrides;
+  for (const auto& [pattern, spec] : recipe.overrides) overrides[py::str(pattern)] = spec;
+  return overrides;
+}
+
+/// Lets the `copy` module copy a plain value.
+template <class Value>
+py::class_<Value> value_class(py::module_& module, const char* name, const char* doc) {
+  py::class_<Value> bound(module, name, doc);
+  bound
+      .def("__eq__",
+           [](const Value& self, const py::object& other) {
+             return py::isinstance<Value>(other) && self == other.cast<const Value&>();
+           })
+      .def("__copy__", [](const Value& self) { return self; })
+      .def(
+          "__deepcopy__", [](const Value& self, const py::object&) { return self; }, "memo"_a);
+  return bound;
+}
+
+void bind_format(py::module_& module) {
+  static constexpr std::array kKinds{"integer", "e4m3", "e5m2", "e2m1", "nf4"};
+  value_class<Format>(module, "Format", "A set of values that a tensor can be rounded to, before scaling.")
+      .def(py::init(&Format::named), "name"_a)
+      .def_static("named", &Format::named, "name"_a)
+      .def_property_readonly("kind",
+                             [](const Format& self) { return kKinds.at(static_cast<size_t>(self.kind)); })
+      .def_readonly("bits", &Format::bits)
+      .def_readonly("is_signed", &Format::is_signed)
+      .def_property_readonly("name", &Format::name)
+      .def_property_readonly("lowest", &Format::lowest)
+      .def_property_readonly("highest", &Format::highest)
+      .def_property_readonly("is_integer", &Format::is_integer)
+      .def("__repr__", [](const Format& self) { return fmt::format("Format('{}')", self.name()); });
+}
+
+Spec make_spec(const std::string& format, std::optional<Granularity> granularity, std::optional<int64_t> axis,
+               int64_t group_size, std::optional<bool> symmetric, bool dynamic, bool power_of_two,
+               const ObserverArgument& observer,
+               const std::optional<std::map<std::string, double>>& options) {
+  Spec spec{format, granularity, axis, group_size, symmetric, dynamic, power_of_two, observer_name(observer)};
+  if (options) spec.observer_options = *options;
+  spec.validate();
+  return spec;
+}
+
+void bind_spec(py::module_& module) {
+  value_class<Spec>(module, "Spec", "How one tensor is rounded. What is None is chosen for that tensor.")
+      .def(py::init(&make_spec), "format"_a = "int8", py::kw_only(), "granularity"_a = py::none(),
+           "axis"_a = py::none(), "group_size"_a = 0, "symmetric"_a = py::none(), "dynamic"_a = false,
+           "power_of_two"_a = false, "observer"_a = "minmax", "observer_options"_a = py::none())
+      .def_readwrite("format", &Spec::format)
+      .def_readwrite("granularity", &Spec::granularity)
+      .def_readwrite("axis", &Spec::axis)
+      .def_readwrite("group_size", &Spec::group_size)
+      .def_readwrite("symmetric", &Spec::symmetric)
+      .def_readwrite("dynamic", &Spec::dynamic)
+      .def_readwrite("power_of_two", &Spec::power_of_two)
+      .def_property(
+          "observer", [](const Spec& self) { return self.observer; },
+          [](Spec& self, const ObserverArgument& observer) { self.observer = observer_name(observer); })
+      .def_readwrite("observer_options", &Spec::observer_options)
+      .def("validate", &Spec::validate)
+      .def("is_symmetric", &Spec::is_symmetric)
+      .def("describe", &Spec::describe)
+      .def("__repr__", [](const Spec& self) { return fmt::format("Spec({})", self.describe()); });
+}
+
+void bind_target(py::module_& module) {
+  py::class_<Target>(module, "Target", "What a runtime needs and does.")
+      .def(py::init([](std::string_view name) { return Target::named(name); }), "name"_a)
+      .def_static("named", &Target::named, "name"_a, py::return_value_policy::copy)
+      .def_readonly("name", &Target::name)
+      .def_readonly("asymmetric", &Target::asymmetric)
+      .def_readonly("integer_convolution_output", &Target::integer_convolution_output)
+      .def_readonly("saturating_products", &Target::saturating_products)
+      .def_readonly("weight_only_block", &Target::weight_only_block);
+}
+
+Recipe make_recipe(const std::string& preset, const std::string& target, std::optional<Placement> placement,
+                   const SpecField& weights, const SpecField& tables, const SpecField& inputs,
+                   const SpecField& activations, const SpecField& kv_cache, const std::optional<Names>& steps,
+                   const std::optional<Names>& skip, const std::optional<Overrides>& overrides) {
+  Recipe recipe(preset, target);
+  if (placement) recipe.placement = *placement;
+  assign_spec(recipe.weights, weights);
+  assign_spec(recipe.tables, tables);
+  assign_spec(recipe.inputs, inputs);
+  assign_spec(recipe.activations, activations);
+  assign_spec(recipe.kv_cache, kv_cache);
+  if (steps) recipe.steps = *steps;
+  if (skip) recipe.skip = *skip;
+  if (overrides) assign_overrides(recipe, *overrides);
+  recipe.validate();
+  return recipe;
+}
+
+void bind_recipe(py::module_& module) {
+  auto recipe = value_class<Recipe>(
+      module, "Recipe",
+      "What to quantize and how: a preset, and what differs from it. None leaves tensors in float.");
+  const py::ellipsis preset;
+  recipe
+      .def(py::init(&make_recipe), "preset"_a = "w8a8", "target"_a = "onnxruntime", py::kw_only(),
+           "placement"_a = py::none(), "weights"_a = preset, "tables"_a = preset, "inputs"_a = preset,
+           "activations"_a = preset, "kv_cache"_a = preset, "steps"_a = py::none(), "skip"_a = py::none(),
+           "overrides"_a = py::none())
+      .def_static("presets", &Recipe::presets)
+      .def_static("from_json", &Recipe::from_json, "text"_a)
+      .def("to_json", &Recipe::to_json)
+      .def("validate", &Recipe::validate)
+      .def_readwrite("preset", &Recipe::preset)
+      .def_readwrite("target", &Recipe::target)
+      .def_readwrite("placement", &Recipe::placement)
+      .def_readwrite("steps", &Recipe::steps)
+      .def_readwrite("skip", &Recipe::skip)
+      .def_property("overrides", &overrides_of, &assign_overrides)
+      .def("__repr__", [](const Recipe& self) { return fmt::format("Recipe({})", self.to_json()); });
+  for (const auto& entry : {std::pair{"weights", &Recipe::weights},
+                            {"tables", &Recipe::tables},
+                            {"inputs", &Recipe::inputs},
+                            {"activations", &Recipe::activations},
+                            {"kv_cache", &Recipe::kv_cache}}) {
+    const auto field = entry.second;
+    recipe.def_property(
+        entry.first, [field](const Recipe& self) { return self.*field; },
+        [field](Recipe& self, const SpecField& value) { assign_spec(self.*field, value); });
+  }
+}
+
+/// LibTorch's layouts change between releases, so another one would crash sooner or later.
+void require_same_torch() {
+  const auto running = std::string(py::str(py::module_::import("torch").attr("__version__")));
+  if (running.starts_with(fmt::format("{}.{}.", TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR))) return;
+  throw py::import_error(
+      fmt::format("wrapq was built for torch {}, but torch {} is installed. Build it again, with "
+                  "pip install --no-build-isolation.",
+                  TORCH_VERSION, running));
+}
+
+}  // namespace
+
+void bind_recipes(py::module_& module) {
+  bind_format(module);
+  bind_spec(module);
+  bind_target(module);
+  bind_recipe(module);
+}
+
+}  // namespace wrapq::python
+
+PYBIND11_MODULE(_C, module) {
+  using namespace wrapq::python;
+  require_same_torch();
+  module.doc() = "libwrapq's classes and functions.";
+  module.attr("__version__") = WRAPQ_VERSION;
+  const auto& error = py::register_exception<wrapq::Error>(module, "Error", PyExc_ValueError);
+  error.doc() = "Bad input or misuse. The message names the place, the rule, the value and the way out.";
+  bind_recipes(module);
+  bind_quantizers(module);
+  bind_wrappers(module);
+  bind_models(module);
+}

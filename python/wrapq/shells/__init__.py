@@ -1,0 +1,1 @@
+"""Thin `nn.Module`s over the C++ wrappers."""

@@ -1,0 +1,77 @@
+"""Shows a Python module to the C++ algorithms as a `Model`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+
+from wrapq import _C
+from wrapq.batches import Call, CallPacker, evaluating, float_outputs
+from wrapq.placing import bare_layers
+from wrapq.shells.base import outermost_shells
+from wrapq.shells.text_model import QuantTextModel, text_tensors
+from wrapq.shells.transformers_decoder import TransformersDecoder
+
+
+@dataclass
+class View:
+    """A `Model`, and how a call of the Python module becomes one of its batches."""
+
+    model: _C.Model
+    batch_for: Callable[[Call], _C.Batch]
+
+
+def view_of(module: nn.Module) -> View:
+    """A view holds no state of the quantizers', so each function makes its own."""
+    require_module(module)
+    shells = outermost_shells(module)
+    if not shells:
+        raise _C.Error(
+            f"this {type(module).__name__} holds no wrapper. Use the model that wrapq.prepare returns: "
+            "the one that it is given stays as it was."
+        )
+    for shell in shells.values():
+        shell.rebind()
+    if decoder := transformers_decoder(module):
+        return View(_C.DecoderModel(decoder.native), partial(_decoder_batch, decoder, module))
+    if isinstance(module, QuantTextModel):
+        return View(_C.DecoderModel(module.native), _text_batch)
+    packer = CallPacker()
+    roots = [(name, shell.native) for name, shell in shells.items()]
+    return View(_C.ModuleModel(roots, partial(_run, module, packer), bare_layers(module)), packer.pack)
+
+
+def as_model(module: nn.Module) -> _C.Model:
+    """A module that holds wrappers as algorithms see it: its sites, its layers and its recipe."""
+    return view_of(module).model
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise _C.Error(f"a model is a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def transformers_decoder(module: nn.Module) -> TransformersDecoder | None:
+    """The shell that stands in for the decoder, if `module` is a prepared transformers model."""
+    return next((part for part in module.modules() if isinstance(part, TransformersDecoder)), None)
+
+
+def _decoder_batch(decoder: TransformersDecoder, model: nn.Module, call: Call) -> _C.Batch:
+    with evaluating(model):
+        return decoder.inputs_for(model, call)
+
+
+def _text_batch(call: Call) -> _C.Batch:
+    names = ("input_ids", "attention_mask", "position_ids")
+    if len(call.args) > len(names):
+        raise _C.Error(
+            f"a text model's batch holds at most {', '.join(names)}, not {len(call.args)} values. "
+            "Give token ids as a tensor of [batch, length]."
+        )
+    return _C.Batch([], text_tensors(dict(zip(names, call.args, strict=False)) | call.kwargs))
+
+
+def _run(module: nn.Module, packer: CallPacker, batch: _C.Batch) -> list[Tensor]:
+    with evaluating(module):
+        return list(float_outputs(packer.unpack(batch).run(module)).values())
