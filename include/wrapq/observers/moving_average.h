@@ -20,7 +20,7 @@ class WRAPQ_API MovingAverageObserver : public Observer {
 
  private:
   /// Moves the average towards `range`: by `momentum`, or without one by its share of all the batches.
-  void blend(Range range, Tensor batches, std::optional<double> momentum);
+  void blend(const Range& range, const Tensor& batches, std::optional<double> momentum);
 
   Spec spec_;
   double momentum_;
