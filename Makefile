@@ -1,0 +1,85 @@
+# Each target installs what it needs. The C++ build is in build/, and the Python environment in .venv/.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+MODEL ?= HuggingFaceTB/SmolLM2-135M
+CLANG_TIDY ?= clang-tidy-19
+
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/uv pip install --python $(BIN)/python
+CONFIGURE := cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
+  -DWRAPQ_ONNX=ON -DWRAPQ_PYTHON=ON -DWRAPQ_TESTS=ON -DWRAPQ_EXAMPLES=ON -DWRAPQ_BENCHMARKS=ON
+CXX_FILES = $(shell find benchmarks examples include observers python src tests wrappers \
+  -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+BUILD_PACKAGES := g++ cmake ninja-build ccache libeigen3-dev nlohmann-json3-dev libprotobuf-dev \
+  protobuf-compiler libgtest-dev libgmock-dev libbenchmark-dev python3-venv python3-dev
+
+# Paths under this folder are hashed as relative ones, so another clone finds this one's results.
+export CCACHE_BASEDIR := $(CURDIR)
+
+.PHONY: all packages configure demo test lint tidy format stub bench clean
+.NOTPARALLEL:
+
+all: configure
+	cmake --build build -j $(JOBS)
+
+packages:
+	@bash cmake/install-packages.sh $(BUILD_PACKAGES)
+
+$(BIN)/uv: | packages
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+# The editable install compiles nothing: the build in build/ puts the extension beside the Python sources.
+.venv/installed: pyproject.toml | $(BIN)/uv
+	$(PIP) --requirements pyproject.toml --group dev
+	$(PIP) --no-deps --no-build-isolation --config-setting wheel.cmake=false --editable .
+	touch $@
+
+configure: .venv/installed | packages
+	$(CONFIGURE) -B build
+
+demo: all
+	$(BIN)/wrapq quantize $(MODEL) -o build/demo/model.onnx
+	$(BIN)/python examples/generate.py build/demo/model.onnx $(MODEL)
+
+test: all
+	ctest --test-dir build --output-on-failure --no-tests=error -j $(JOBS)
+	$(BIN)/pytest
+
+lint: .venv/installed
+	@bash cmake/install-packages.sh clang-format
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(MAKE) tidy
+
+# Parsing LibTorch's headers is most of clang-tidy's time, so each target is checked as one unity file.
+tidy: .venv/installed | packages
+	@bash cmake/install-packages.sh $(CLANG_TIDY)
+	$(CONFIGURE) -B build/tidy -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	cmake --build build/tidy --target wrapq_onnx_proto
+	run-$(CLANG_TIDY) -quiet -j $(JOBS) -p build/tidy -config-file .clang-tidy \
+	  -header-filter '^$(CURDIR)/(benchmarks|examples|include|observers|python|src|tests|wrappers)/' \
+	  '^(?!.*(onnx_proto|onnx-proto)).*\.(cpp|cxx)$$'
+
+format: .venv/installed
+	@bash cmake/install-packages.sh clang-format
+	@clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+# Run this after changing python/bindings.
+stub: all
+	$(BIN)/pybind11-stubgen wrapq._C --output-dir python
+	$(BIN)/ruff check --fix-only python/wrapq/_C.pyi
+	$(BIN)/ruff format python/wrapq/_C.pyi
+
+bench: all
+	for program in build/benchmarks/*_benchmark; do $$program || exit; done
+	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
+
+clean:
+	rm -rf build python/wrapq/*.so
