@@ -1,0 +1,63 @@
+#include "wrapq/onnx/export.h"
+
+#include "onnx/lower.h"
+#include "onnx/rounding.h"
+#include "onnx/tidy.h"
+#include "onnx/trace/models.h"
+#include "onnx/writer.h"
+#include "wrapq/core/files.h"
+#include "wrapq/wrappers/text/text_model.h"
+
+namespace wrapq {
+namespace {
+
+/// Of the names and the metadata that wrapq puts in a file.
+constexpr const char* kExportFormatVersion = "1";
+
+exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
+  if (const auto* decoder = dynamic_cast<DecoderModel*>(&model)) {
+    return options.length ? exporting::trace_fixed_text(decoder->text(), *options.length)
+                          : exporting::trace_text(decoder->text());
+  }
+  if (options.length) {
+    fail("export_onnx: only a text model takes a length. Give this one an example of {} tokens.",
+         *options.length);
+  }
+  if (!options.example) fail("export_onnx: this model needs an example. Pass the arguments of one call.");
+  return exporting::trace_example(model, *options.example);
+}
+
+}  // namespace
+
+void check_exportable(Model& model) {
+  for (const auto* site : model.sites()) {
+    if (site->quantizer && site->quantizer->enabled) exporting::check_form(*site);
+  }
+}
+
+ExportResult export_onnx(Model& model, const std::filesystem::path& path, const ExportOptions& options) {
+  const auto preparation = model.preparation();
+  if (preparation && !preparation->converted) {
+    fail(
+        "export_onnx: the model is prepared but not converted, so it has no scales yet. Call convert first.");
+  }
+  check_exportable(model);
+
+  const at::NoGradGuard no_gradients;
+  auto graph = marked_graph(model, options);
+  graph.proto.set_name("model");
+  std::map<std::string, std::string> metadata = {{"wrapq.version", WRAPQ_VERSION},
+                                                 {"wrapq.format_version", kExportFormatVersion}};
+  if (preparation) {
+    exporting::lower(graph, model.layers(), Target::named(preparation->recipe.target));
+    metadata["wrapq.recipe"] = preparation->recipe.to_json();
+  }
+  exporting::tidy(graph);
+
+  ExportResult result{
+      exporting::write_model(graph, metadata, path, options.max_file_bytes, options.progress)};
+  for (const auto& file : result.files) result.bytes += static_cast<int64_t>(regular_file_size(file));
+  return result;
+}
+
+}  // namespace wrapq

@@ -1,0 +1,185 @@
+#include "onnx/lower.h"
+
+#include <algorithm>
+#include <set>
+#include <string_view>
+
+#include "onnx/rounding.h"
+
+namespace wrapq::exporting {
+namespace {
+
+/// The ops that ONNX Runtime moves a Q or a DQ across, or merges into one.
+bool is_transparent(const Node& node) {
+  static const std::set<std::string_view> ops = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice",
+                                                 "MaxPool", "Pad",       "Relu",    "Clip"};
+  return ops.contains(node.op_type());
+}
+
+class Lowering {
+ public:
+  Lowering(Graph& graph, const std::vector<Layer*>& layers, const Target& target)
+      : graph_(graph), target_(target), nodes_(graph.take_nodes()) {
+    for (const auto* layer : layers) layers_[&layer->weight_site] = layer;
+    for (const auto& node : nodes_) {
+      for (const auto& output : node.output()) producers_[output] = &node;
+      for (const auto& input : node.input()) ++readers_[input];
+      if (node.op_type() != "Gather") continue;
+      if (const auto* table = weight_marker(node.input(0))) tables_.insert(&quantizer_of(*table));
+    }
+  }
+
+  void run() {
+    for (const auto& node : nodes_) {
+      graph_.scope = node.name().substr(0, node.name().rfind('/'));
+      if (node.op_type() == kMarker) {
+        replacements_[node.output(0)] = lower_marker(node);
+      } else if (const auto* table = gathered_table(node)) {
+        replacements_[node.output(0)] =
+            dequantized_rows(graph_, quantizer_of(*table), shape_of(*table), lowered(node.input(1)));
+      } else {
+        keep(node);
+      }
+    }
+  }
+
+ private:
+  void keep(const Node& node) {
+    Node kept = node;
+    for (auto& input : *kept.mutable_input()) input = lowered(input);
+    if (node.op_type() == "MatMul") lower_product(node, kept);
+    if (node.op_type() == "Conv" || node.op_type() == "ConvTranspose") lower_convolution(node, kept);
+    if (node.op_type() == "Add" && would_become_gemm(node)) kept.set_op_type("Sum");
+    *graph_.proto.add_node() = std::move(kept);
+  }
+
+  Name lower_marker(const Node& marker) {
+    const auto& quantizer = quantizer_of(marker);
+    if (graph_.site_of(marker).is_constant()) return dequantized_weight(graph_, quantizer, shape_of(marker));
+    const auto x = lowered(marker.input(0));
+    const auto* previous = producer(marker.input(0), kMarker);
+    if (previous && &quantizer_of(*previous) == &quantizer) return x;
+    return round_activation(graph_, needs_fence(marker) ? fence(x) : x, quantizer, target_);
+  }
+
+  /// Whether the runtime would merge the marker's Q with what comes before, and lose accuracy or speed.
+  bool needs_fence(const Node& marker) const {
+    const auto* source = origin(marker.input(0));
+    if (!source) return false;
+    // Two pairs in a row become one, and the integer Softmax is only approximate.
+    if (source->op_type() == kMarker || source->op_type() == "Softmax") return true;
+    if (source->op_type() != "MatMul") return false;
+    // Before a Q, a product stays on integers only if that Q is its one reader and gives the input's type.
+    const auto& quantizer = quantizer_of(marker);
+    return activation_type(quantizer, target_) != onnx::TensorProto::UINT8 || quantizer.spec().dynamic ||
+           quantizer.scale().numel() > 1 || readers_.at(source->output(0)) > 1;
+  }
+
+  void lower_product(const Node& product, Node& kept) {
+    const auto* transpose = producer(product.input(1), "Transpose");
+    const auto* weight = transpose ? weight_marker(transpose->input(0)) : nullptr;
+    const auto* layer = layer_of(weight);
+    if (!layer) {
+      // Integer kernels take one scale for an activation.
+      for (const int index : {0, 1}) {
+        if (has_channel_scales(product.input(index))) kept.set_input(index, fence(kept.input(index)));
+      }
+      return;
+    }
+    const auto& quantizer = quantizer_of(*weight);
+    if (target_.reads_codes || !tables_.contains(&quantizer)) {
+      kept.set_input(1, dequantized_weight(graph_, quantizer, shape_of(*weight), /*transposed=*/true));
+    }
+    if (layer->has_integer_operands()) return;
+    if (layer->runtime_input_block() == 0) {
+      // Next to its DQ, the product would become a MatMulNBits, which rounds the input.
+      kept.set_input(1, fence(kept.input(1)));
+    } else if (is_rounded(product.input(0))) {
+      kept.set_input(0, fence(kept.input(0)));
+    }
+  }
+
+  void lower_convolution(const Node& convolution, Node& kept) {
+    const auto* layer = layer_of(weight_marker(convolution.input(1)));
+    const bool has_bias = convolution.input_size() > 2;
+    const bool integer_bias = has_bias && layer && layer->bias_scale().defined();
+    if (integer_bias) kept.set_input(2, dequantized_bias(graph_, *layer));
+    // Behind a DQ, whatever is still float in a convolution would be quantized as the file is loaded.
+    const bool on_integers = layer && layer->has_integer_operands() && has_bias == integer_bias;
+    if (!on_integers && is_rounded(convolution.input(0))) kept.set_input(0, fence(kept.input(0)));
+  }
+
+  /// MatMul and Add merge into a Gemm, which has no integer kernel for a float bias.
+  bool would_become_gemm(const Node& add) const {
+    return target_.requantizes && std::ranges::any_of(add.input(), [&](const Name& term) {
+             const auto* product = producer(term, "MatMul");
+             return product && (is_rounded(product->input(0)) || is_rounded(product->input(1)));
+           });
+  }
+
+  /// The same values, from a node that no optimizer looks through. An Identity would be removed first.
+  Name fence(const Name& x) { return target_.requantizes ? graph_.add("Sum", {x}) : x; }
+
+  Name lowered(const Name& name) const {
+    const auto found = replacements_.find(name);
+    return found == replacements_.end() ? name : found->second;
+  }
+
+  /// The node that makes `name`, if it is an `op` or none is given.
+  const Node* producer(const Name& name, std::string_view op = {}) const {
+    const auto found = producers_.find(name);
+    return found != producers_.end() && (op.empty() || found->second->op_type() == op) ? found->second
+                                                                                       : nullptr;
+  }
+
+  /// The node that makes `name`, past any that are transparent.
+  const Node* origin(const Name& name) const {
+    const auto* node = producer(name);
+    while (node && is_transparent(*node)) node = producer(node->input(0));
+    return node;
+  }
+
+  bool is_rounded(const Name& name) const {
+    const auto* source = origin(name);
+    return source && source->op_type() == kMarker;
+  }
+
+  bool has_channel_scales(const Name& name) const {
+    return is_rounded(name) && quantizer_of(*origin(name)).spec().granularity == Granularity::channel;
+  }
+
+  const Node* weight_marker(const Name& name) const {
+    const auto* marker = producer(name, kMarker);
+    return marker && graph_.site_of(*marker).is_constant() ? marker : nullptr;
+  }
+
+  const Node* gathered_table(const Node& node) const {
+    return node.op_type() == "Gather" && target_.reads_codes ? weight_marker(node.input(0)) : nullptr;
+  }
+
+  const Layer* layer_of(const Node* weight) const {
+    const auto found = weight ? layers_.find(&graph_.site_of(*weight)) : layers_.end();
+    return found == layers_.end() ? nullptr : found->second;
+  }
+
+  const Quantizer& quantizer_of(const Node& marker) const { return *graph_.site_of(marker).quantizer; }
+  const Ints& shape_of(const Node& weight) const { return graph_.constants.at(weight.input(0)).dims; }
+
+  Graph& graph_;
+  const Target& target_;
+  /// The marked graph. Every question about structure is asked of it.
+  const Nodes nodes_;
+  std::unordered_map<Name, const Node*> producers_;
+  std::unordered_map<Name, int> readers_;
+  std::unordered_map<const Site*, const Layer*> layers_;
+  std::set<const Quantizer*> tables_;
+  std::unordered_map<Name, Name> replacements_;
+};
+
+}  // namespace
+
+void lower(Graph& graph, const std::vector<Layer*>& layers, const Target& target) {
+  Lowering(graph, layers, target).run();
+}
+
+}  // namespace wrapq::exporting

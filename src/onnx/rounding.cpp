@@ -1,0 +1,222 @@
+#include "onnx/rounding.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "wrapq/core/error.h"
+
+namespace wrapq::exporting {
+namespace {
+
+using onnx::TensorProto;
+
+Format format_of(const Quantizer& quantizer) { return Format::named(quantizer.spec().format); }
+
+bool is_grouped(const Quantizer& quantizer) { return quantizer.spec().granularity == Granularity::group; }
+
+/// The narrowest type of ONNX that holds `format`.
+DataType code_type(const Format& format) {
+  if (format.kind == Format::Kind::e4m3) return TensorProto::FLOAT8E4M3FN;
+  if (format.kind == Format::Kind::e5m2) return TensorProto::FLOAT8E5M2;
+  if (format.bits <= 4) return format.is_signed ? TensorProto::INT4 : TensorProto::UINT4;
+  if (format.bits <= 8) return format.is_signed ? TensorProto::INT8 : TensorProto::UINT8;
+  return format.is_signed ? TensorProto::INT16 : TensorProto::UINT16;
+}
+
+/// How Q and DQ are told which elements share a scale.
+struct ScaleLayout {
+  /// The shape of the scale and the zero point.
+  Ints dims;
+  std::optional<int64_t> axis;
+  int64_t block = 0;
+
+  std::vector<Attribute> attributes() const {
+    if (!axis) return {};
+    if (block == 0) return {{"axis", *axis}};
+    return {{"axis", *axis}, {"block_size", block}};
+  }
+};
+
+/// The axis counts from the end, since a scale that broadcasts may have fewer axes than its tensor.
+ScaleLayout broadcast_layout(const Tensor& scale) {
+  if (scale.numel() == 1) return {};
+  const auto sizes = scale.sizes();
+  return {{scale.numel()}, std::ranges::max_element(sizes) - sizes.end()};
+}
+
+/// ONNX Runtime fuses a weight's DQ only if its axis counts from the start.
+ScaleLayout weight_layout(const Quantizer& quantizer, const Ints& shape) {
+  const auto& scale = quantizer.scale();
+  const int64_t rank = std::ssize(shape);
+  if (is_grouped(quantizer)) return {scale.sizes().vec(), rank - 1, quantizer.spec().group_size};
+  if (std::ranges::count(scale.sizes(), 1) + 1 < scale.dim())
+    return {scale.sizes().vec(), rank - 1, shape.back()};
+  auto layout = broadcast_layout(scale);
+  if (layout.axis) *layout.axis += rank;
+  return layout;
+}
+
+Name clip_to_format(Graph& graph, const Name& x, const Quantizer& quantizer) {
+  const auto format = format_of(quantizer);
+  const auto bound = [&](const char* suffix, float code) {
+    const auto values = (code - quantizer.zero_point().to(at::kFloat)) * quantizer.scale();
+    return graph.constant(quantizer.name() + suffix, values.numel() == 1 ? values.reshape({}) : values,
+                          TensorProto::FLOAT);
+  };
+  const auto low = bound(".low", format.lowest());
+  const auto high = bound(".high", format.highest());
+  if (quantizer.scale().numel() == 1) return graph.add("Clip", {x, low, high});
+  return graph.add("Min", {graph.add("Max", {x, low}), high});
+}
+
+Name round_dynamically(Graph& graph, const Name& x) {
+  const auto codes = graph.add("DynamicQuantizeLinear", {x}, {}, 3);
+  return graph.add("DequantizeLinear", {codes, Graph::output(codes, 1), Graph::output(codes, 2)});
+}
+
+/// The constants that hold one weight.
+struct StoredWeight {
+  Name codes;
+  Name scale;
+  /// Empty if there is none.
+  Name zero_point;
+  ScaleLayout layout;
+};
+
+StoredWeight store_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape) {
+  const auto format = format_of(quantizer);
+  const auto type = code_type(format);
+  StoredWeight stored{.layout = weight_layout(quantizer, shape)};
+  stored.codes =
+      graph.constant(quantizer.name() + ".codes", {type, shape, [&] { return quantizer.codes(); }});
+
+  const auto scale = quantizer.scale().reshape(stored.layout.dims);
+  const bool fits_half = is_grouped(quantizer) && scale.to(at::kHalf).to(at::kFloat).equal(scale);
+  stored.scale = graph.constant(quantizer.name() + ".scale", scale,
+                                fits_half ? TensorProto::FLOAT16 : TensorProto::FLOAT);
+  // Integer kernels want even a zero point of 0, but one for every group would only fill the file.
+  if (format.is_integer() && (!is_grouped(quantizer) || quantizer.zero_point().any().item<bool>())) {
+    stored.zero_point = graph.constant(quantizer.name() + ".zero_point",
+                                       quantizer.zero_point().reshape(stored.layout.dims), type);
+  }
+  return stored;
+}
+
+/// Gather takes no 4-bit or FP8 tensor. A runtime widens those once, as it loads the file.
+Name gatherable(Graph& graph, const Name& constant) {
+  const auto type = graph.constants.at(constant).type;
+  if (type == TensorProto::INT4 || type == TensorProto::UINT4) return graph.cast(constant, TensorProto::INT8);
+  if (type == TensorProto::FLOAT8E4M3FN || type == TensorProto::FLOAT8E5M2) {
+    return graph.cast(constant, TensorProto::FLOAT16);
+  }
+  return constant;
+}
+
+Name as_float(Graph& graph, const Name& x, const Name& source) {
+  return graph.constants.at(source).type == TensorProto::FLOAT ? x : graph.cast(x, TensorProto::FLOAT);
+}
+
+/// A table's scale or zero point in float, shaped to broadcast against its rows at `ids`.
+Name row_parameter(Graph& graph, const Name& constant, const ScaleLayout& layout, int64_t width,
+                   const Name& ids) {
+  const bool is_per_row = layout.axis == 0;
+  if (!is_per_row && layout.block == 0) return as_float(graph, constant, constant);
+  const auto rows = as_float(graph, graph.add("Gather", {gatherable(graph, constant), ids}), constant);
+  if (is_per_row) return graph.add("Unsqueeze", {rows, graph.ints({-1})});
+  const auto groups =
+      graph.constant(fmt::format("groups({},{})", width, layout.block),
+                     at::arange(width, at::kLong).floor_divide(layout.block), TensorProto::INT64);
+  return graph.add("Gather", {rows, groups}, {{"axis", -1}});
+}
+
+}  // namespace
+
+void check_form(const Site& site) {
+  const auto& spec = site.quantizer->spec();
+  const auto refuse = [&](const char* rule) {
+    fail("export_onnx: '{}' is {}, and {}. Give it another spec, or skip it.", site.name, spec.describe(),
+         rule);
+  };
+  const auto kind = format_of(*site.quantizer).kind;
+  if (kind == Format::Kind::e2m1 || kind == Format::Kind::nf4) refuse("ONNX opset 21 has no FP4 or NF4 type");
+  if (site.is_constant()) return;
+  const auto granularity = spec.granularity.value_or(Granularity::tensor);
+  if (spec.dynamic && (spec.format != "uint8" || granularity != Granularity::tensor || spec.is_symmetric() ||
+                       spec.power_of_two)) {
+    refuse("the only dynamic rounding in ONNX is asymmetric uint8 per tensor");
+  }
+  if (granularity == Granularity::token || granularity == Granularity::group) {
+    refuse("an activation is exported with one scale, or one a channel");
+  }
+}
+
+DataType activation_type(const Quantizer& quantizer, const Target& target) {
+  auto format = format_of(quantizer);
+  format.bits = std::max(format.bits, 8);
+  if (format.bits == 8 && target.asymmetric) format.is_signed = false;
+  return code_type(format);
+}
+
+Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, const Target& target) {
+  if (quantizer.spec().dynamic) return round_dynamically(graph, x);
+  const auto format = format_of(quantizer);
+  const auto type = activation_type(quantizer, target);
+  const auto layout = broadcast_layout(quantizer.scale());
+  const auto scale =
+      graph.constant(quantizer.name() + ".scale", quantizer.scale().reshape(layout.dims), TensorProto::FLOAT);
+  if (!format.is_integer()) {
+    // Given a zero point, ONNX Runtime drops a Relu before an FP8 Q.
+    auto attributes = layout.attributes();
+    attributes.push_back({"output_dtype", int64_t{type}});
+    const auto codes = graph.add("QuantizeLinear", {x, scale}, attributes);
+    return graph.add("DequantizeLinear", {codes, scale}, layout.attributes());
+  }
+  const int shift = format.is_signed && type == TensorProto::UINT8 ? 128 : 0;
+  const auto zero_point = graph.constant(quantizer.name() + ".zero_point",
+                                         quantizer.zero_point().reshape(layout.dims) + shift, type);
+  const auto bounded = format.bits % 8 == 0 ? x : clip_to_format(graph, x, quantizer);
+  const auto codes = graph.add("QuantizeLinear", {bounded, scale, zero_point}, layout.attributes());
+  return graph.add("DequantizeLinear", {codes, scale, zero_point}, layout.attributes());
+}
+
+Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, bool transposed) {
+  auto stored = store_weight(graph, quantizer, shape);
+  std::vector inputs{stored.codes, stored.scale};
+  if (!stored.zero_point.empty()) inputs.push_back(stored.zero_point);
+  if (transposed) {
+    for (auto& input : inputs) {
+      if (graph.constants.at(input).dims.size() == 2)
+        input = graph.add("Transpose", {input}, {{"perm", Ints{1, 0}}});
+    }
+    if (stored.layout.axis) stored.layout.axis = 1 - *stored.layout.axis;
+  }
+  inputs[1] = as_float(graph, inputs[1], stored.scale);
+  return graph.add("DequantizeLinear", inputs, stored.layout.attributes());
+}
+
+Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shape, const Name& ids) {
+  const auto stored = store_weight(graph, quantizer, shape);
+  const auto parameter = [&](const Name& name) {
+    return row_parameter(graph, name, stored.layout, shape[1], ids);
+  };
+  auto rows = graph.cast(graph.add("Gather", {gatherable(graph, stored.codes), ids}), TensorProto::FLOAT);
+  if (quantizer.zero_point().any().item<bool>())
+    rows = graph.add("Sub", {rows, parameter(stored.zero_point)});
+  return graph.add("Mul", {rows, parameter(stored.scale)});
+}
+
+Name dequantized_bias(Graph& graph, const Layer& layer) {
+  using Limits = std::numeric_limits<int32_t>;
+  const auto scale = layer.bias_scale().flatten();
+  const auto codes = (layer.float_bias() / scale).round().to(at::kDouble).clamp(Limits::min(), Limits::max());
+  const auto stem = layer.name + ".bias";
+  return graph.add("DequantizeLinear",
+                   {graph.constant(stem + ".codes", codes, TensorProto::INT32),
+                    graph.constant(stem + ".scale", scale, TensorProto::FLOAT)},
+                   {{"axis", 0}});
+}
+
+}  // namespace wrapq::exporting
