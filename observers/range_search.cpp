@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <limits>
+#include <set>
 #include <vector>
 
 namespace wrapq::observers {
@@ -33,9 +34,11 @@ class BoundsSearch {
   Bounds best() const { return best_; }
 
   void scan(End end) {
+    // Within one power-of-two scale only the zero point moves, and just a few reaches give a good one.
+    const int density = spec_.power_of_two ? kSubdivisions : 1;
     std::vector<double> reaches;
-    for (int i = 0; i <= kCoarseSteps; ++i)
-      reaches.push_back(reach(extremes_, end) * std::exp2(-i * kCoarseOctaves));
+    for (int i = 0; i <= kCoarseSteps * density; ++i)
+      reaches.push_back(reach(extremes_, end) * std::exp2(-i * kCoarseOctaves / density));
     try_reaches(end, reaches);
     refine(end);
   }
@@ -72,9 +75,10 @@ class BoundsSearch {
         scaling_for({borrowed_tensor(lows.data(), count), borrowed_tensor(highs.data(), count)}, spec_);
     const auto format = Format::named(spec_.format);
     for (int64_t i = 0; i < count; ++i) {
-      const Scaling scaling{scales[i], zero_points[i]};
-      const double cost =
-          cost_({spec_, format, scaling, scaling.scale.item<double>(), scaling.zero_point.item<double>()});
+      const double scale = scales.const_data_ptr<float>()[i];
+      const double zero_point = zero_points.const_data_ptr<int32_t>()[i];
+      if (!tried_.emplace(scale, zero_point).second) continue;
+      const double cost = cost_({spec_, format, {scales[i], zero_points[i]}, scale, zero_point});
       // The margin keeps rounding noise from favouring a narrower range.
       if (cost < least_ * (1 - 1e-9)) {
         least_ = cost;
@@ -86,6 +90,7 @@ class BoundsSearch {
   Bounds extremes_;
   Bounds best_;
   double least_ = std::numeric_limits<double>::infinity();
+  std::set<std::pair<double, double>> tried_;
   Spec spec_;
   const GridCost& cost_;
 };
