@@ -122,10 +122,13 @@ Name as_float(Graph& graph, const Name& x, const Name& source) {
 /// A table's scale or zero point in float, shaped to broadcast against its rows at `ids`.
 Name row_parameter(Graph& graph, const Name& constant, const ScaleLayout& layout, int64_t width,
                    const Name& ids) {
-  const bool is_per_row = layout.axis == 0;
-  if (!is_per_row && layout.block == 0) return as_float(graph, constant, constant);
+  if (layout.block == 0) {
+    // The runtime folds this into a constant of its own. It fuses a tied head only if that shares none.
+    const auto shaped =
+        graph.add("Unsqueeze", {as_float(graph, constant, constant), graph.ints({layout.axis == 0 ? 1 : 0})});
+    return layout.axis == 0 ? graph.add("Gather", {shaped, ids}) : shaped;
+  }
   const auto rows = as_float(graph, graph.add("Gather", {gatherable(graph, constant), ids}), constant);
-  if (is_per_row) return graph.add("Unsqueeze", {rows, graph.ints({-1})});
   const auto groups =
       graph.constant(fmt::format("groups({},{})", width, layout.block),
                      at::arange(width, at::kLong).floor_divide(layout.block), TensorProto::INT64);

@@ -23,12 +23,13 @@ std::vector<std::pair<Name, Tensor*>> named_inputs(Batch& batch) {
   return inputs;
 }
 
-/// The first axis of the first input, or 0 if it has none.
+/// The first axis of the main input, or 0 if it has none. Keywords have no order, so there rank decides.
 int64_t example_batch_size(Batch example) {
   const auto inputs = named_inputs(example);
   if (inputs.empty()) fail("export_onnx: the example holds no tensor. Pass the arguments of one call.");
-  const Tensor& first = *inputs.front().second;
-  return first.dim() > 0 ? first.size(0) : 0;
+  const auto rank = [](const auto& input) { return input.second->dim(); };
+  const Tensor& main = *(example.args.empty() ? std::ranges::max(inputs, {}, rank) : inputs.front()).second;
+  return main.dim() > 0 ? main.size(0) : 0;
 }
 
 at::ScalarType float_type_of(Batch batch) {

@@ -1,0 +1,39 @@
+"""Runs the examples as a user does."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from onnx_files import Exported
+
+ROOT = Path(__file__).parents[2]
+BUILT = Path(os.environ.get("WRAPQ_BUILD_DIR", ROOT / "build")) / "examples"
+EXAMPLES = {"decoder_layer": 7, "text_model": 14}
+
+
+@pytest.mark.parametrize("language", ["cpp", "python"])
+@pytest.mark.parametrize(("example", "linears"), EXAMPLES.items())
+def test_example_reports_and_exports(example, linears, language, checkpoint, tmp_path):
+    program = (
+        [BUILT / example] if language == "cpp" else [sys.executable, ROOT / "examples" / f"{example}.py"]
+    )
+    run = subprocess.run([*program, checkpoint], cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert run.returncode == 0, run.stderr
+    assert "Quantization Error Summary" in run.stdout
+    assert Exported(tmp_path / f"{example}.onnx").integer_products() == linears
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_cpp_example_takes_a_recipe_and_a_path(example, checkpoint, tmp_path):
+    subprocess.run([BUILT / example, checkpoint, "w4a16", tmp_path / "small.onnx"], check=True)
+    assert "QuantizeLinear" not in Exported(tmp_path / "small.onnx").ops()
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_cpp_example_links_no_python(example):
+    listing = subprocess.run(["ldd", BUILT / example], capture_output=True, text=True, check=True).stdout
+    libraries = [line.split()[0] for line in listing.splitlines()]
+    assert "libwrapq.so" in libraries
+    assert not [name for name in libraries if "python" in name]
