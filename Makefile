@@ -73,7 +73,7 @@ format: .venv/installed
 
 # Run this after changing python/bindings.
 stub: all
-	$(BIN)/pybind11-stubgen wrapq._C --output-dir python
+	$(BIN)/pybind11-stubgen wrapq._C --output-dir python --exit-code
 	$(BIN)/ruff check --fix-only python/wrapq/_C.pyi
 	$(BIN)/ruff format python/wrapq/_C.pyi
 

@@ -7,11 +7,23 @@
 #include "wrapq/core/error.h"
 
 namespace wrapq::python {
+/// `...`, under a name that type checkers know.
+struct Unchanged : py::ellipsis {
+  using py::ellipsis::ellipsis;
+};
+}  // namespace wrapq::python
+
+template <>
+struct pybind11::detail::handle_type_name<wrapq::python::Unchanged> {
+  static constexpr auto name = const_name("types.EllipsisType");
+};
+
+namespace wrapq::python {
 namespace {
 
 using ObserverArgument = py::typing::Union<py::str, py::type>;
 using SpecArgument = py::typing::Union<Spec, py::str>;
-using SpecField = py::typing::Union<Spec, py::str, py::none, py::ellipsis>;
+using SpecField = py::typing::Union<Spec, py::str, py::none, Unchanged>;
 using Overrides = py::typing::Dict<py::str, SpecArgument>;
 using Names = std::vector<std::string>;
 

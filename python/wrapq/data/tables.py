@@ -2,6 +2,8 @@
 
 import csv
 import itertools
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ _DELIMITERS = "\t;,"
 # The lines from which the layout is learned.
 _SAMPLE_LINES = 200
 _MOST_TITLE_ROWS = 10
+_MOST_HEADER_WORDS = 3
 
 
 @dataclass
@@ -117,15 +120,19 @@ def _text_column(rows: list[Row], width: int, name: str, column: str | None) -> 
 
 
 def _is_prose(cell: str) -> bool:
-    return " " in cell and any(character.isalpha() for character in cell)
+    """Several words, or wide characters, whose scripts put no space between words."""
+    is_wide = any(unicodedata.east_asian_width(character) == "W" for character in cell)
+    return (is_wide or len(cell.split()) > 1) and any(character.isalpha() for character in cell)
 
 
 def _has_header(rows: list[Row], column: int) -> bool:
-    """A header is one word above sentences, or has words above numbers."""
-    if len(rows) < 2:
+    """A header is a few words with no number beside them, above a row that has one or above sentences."""
+    if len(rows) < 2 or _has_number(rows[0]) or len(_cell(rows[0], column).split()) > _MOST_HEADER_WORDS:
         return False
-    first, second = rows[:2]
-    above_numbers = any(
-        a.strip()[:1].isalpha() and b.strip().isdecimal() for a, b in zip(first, second, strict=False)
+    return _has_number(rows[1]) or (
+        not _is_prose(_cell(rows[0], column)) and _is_prose(_cell(rows[1], column))
     )
-    return above_numbers or (not _is_prose(_cell(first, column)) and _is_prose(_cell(second, column)))
+
+
+def _has_number(row: Row) -> bool:
+    return any(re.fullmatch(r"[-+]?\d[\d.,]*", cell.strip()) for cell in row)

@@ -62,7 +62,7 @@ class TransformersDecoder(QuantTextModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.embed_tokens
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Tensor | None = None,
         attention_mask: Any = None,

@@ -1,0 +1,887 @@
+"""
+libwrapq's classes and functions.
+"""
+
+from __future__ import annotations
+
+import collections.abc
+import os
+import pathlib
+import types
+import typing
+
+import torch
+
+__all__: list[str] = [
+    "HISTOGRAM_BINS",
+    "Batch",
+    "Comparator",
+    "Comparison",
+    "ConvOptions",
+    "DecoderModel",
+    "EntropyObserver",
+    "Error",
+    "Format",
+    "HistogramObserver",
+    "KvCache",
+    "Layer",
+    "MinMaxObserver",
+    "Model",
+    "ModuleModel",
+    "MovingAverageObserver",
+    "MseObserver",
+    "Observer",
+    "ParameterLinks",
+    "PercentileObserver",
+    "QuantActivation",
+    "QuantAttention",
+    "QuantCausalMask",
+    "QuantConv",
+    "QuantDecoderLayer",
+    "QuantEmbedding",
+    "QuantLayerNorm",
+    "QuantLinear",
+    "QuantMlp",
+    "QuantRMSNorm",
+    "QuantRotaryEmbedding",
+    "QuantTextModel",
+    "Quantizer",
+    "Range",
+    "Recipe",
+    "RopeConfig",
+    "Safetensors",
+    "SamplingOptions",
+    "Scaling",
+    "Site",
+    "Spec",
+    "Target",
+    "TextConfig",
+    "TextOutputs",
+    "Wrapper",
+    "apply_rope",
+    "calibrate",
+    "check_exportable",
+    "compare",
+    "convert",
+    "dequantize_tensor",
+    "export_onnx",
+    "fake_quantize",
+    "histogram",
+    "make_observer",
+    "min_max",
+    "needs_data",
+    "pack_codes",
+    "prepare",
+    "quantize_tensor",
+    "quantizers",
+    "read_pretrained_weights",
+    "read_safetensors",
+    "read_text",
+    "real_tokens",
+    "register_observer",
+    "sample_text",
+    "scaling_for",
+    "slice_range",
+    "unpack_codes",
+    "write_safetensors",
+]
+
+class Error(ValueError):
+    """
+    Bad input or misuse. The message names the place, the rule, the value and the way out.
+    """
+
+class Format:
+    """
+    A set of values that a tensor can be rounded to, before scaling.
+    """
+
+    __hash__: typing.ClassVar[None] = None
+    @staticmethod
+    def named(name: str) -> Format: ...
+    def __copy__(self) -> Format: ...
+    def __deepcopy__(self, memo: typing.Any) -> Format: ...
+    def __eq__(self, arg0: typing.Any) -> bool: ...
+    def __init__(self, name: str) -> None: ...
+    def __repr__(self) -> str: ...
+    @property
+    def bits(self) -> int: ...
+    @property
+    def highest(self) -> float: ...
+    @property
+    def is_integer(self) -> bool: ...
+    @property
+    def is_signed(self) -> bool: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def lowest(self) -> float: ...
+    @property
+    def name(self) -> str: ...
+
+class Spec:
+    """
+    How one tensor is rounded. What is None is chosen for that tensor.
+    """
+
+    __hash__: typing.ClassVar[None] = None
+    dynamic: bool
+    format: str
+    granularity: str | None
+    power_of_two: bool
+    symmetric: bool | None
+    def __copy__(self) -> Spec: ...
+    def __deepcopy__(self, memo: typing.Any) -> Spec: ...
+    def __eq__(self, arg0: typing.Any) -> bool: ...
+    def __init__(
+        self,
+        format: str = "int8",
+        *,
+        granularity: str | None = None,
+        axis: typing.SupportsInt | typing.SupportsIndex | None = None,
+        group_size: typing.SupportsInt | typing.SupportsIndex = 0,
+        symmetric: bool | None = None,
+        dynamic: bool = False,
+        power_of_two: bool = False,
+        observer: str | type = "minmax",
+        observer_options: collections.abc.Mapping[str, typing.SupportsFloat | typing.SupportsIndex]
+        | None = None,
+    ) -> None: ...
+    def __repr__(self) -> str: ...
+    def describe(self) -> str: ...
+    def is_symmetric(self) -> bool: ...
+    def validate(self) -> None: ...
+    @property
+    def axis(self) -> int | None: ...
+    @axis.setter
+    def axis(self, arg0: typing.SupportsInt | typing.SupportsIndex | None) -> None: ...
+    @property
+    def group_size(self) -> int: ...
+    @group_size.setter
+    def group_size(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
+    @property
+    def observer(self) -> str: ...
+    @observer.setter
+    def observer(self, arg1: str | type) -> None: ...
+    @property
+    def observer_options(self) -> dict[str, float]: ...
+    @observer_options.setter
+    def observer_options(
+        self, arg0: collections.abc.Mapping[str, typing.SupportsFloat | typing.SupportsIndex]
+    ) -> None: ...
+
+class Target:
+    """
+    What a runtime needs and does.
+    """
+    @staticmethod
+    def named(name: str) -> Target: ...
+    def __init__(self, name: str) -> None: ...
+    @property
+    def asymmetric(self) -> bool: ...
+    @property
+    def integer_convolution_output(self) -> bool: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def saturating_products(self) -> bool: ...
+    @property
+    def weight_only_block(self) -> int: ...
+
+class Recipe:
+    """
+    What to quantize and how: a preset, and what differs from it. None leaves tensors in float.
+    """
+
+    __hash__: typing.ClassVar[None] = None
+    placement: str
+    preset: str
+    target: str
+    @staticmethod
+    def from_json(text: str) -> Recipe: ...
+    @staticmethod
+    def presets() -> list[str]: ...
+    def __copy__(self) -> Recipe: ...
+    def __deepcopy__(self, memo: typing.Any) -> Recipe: ...
+    def __eq__(self, arg0: typing.Any) -> bool: ...
+    def __init__(
+        self,
+        preset: str = "w8a8",
+        target: str = "onnxruntime",
+        *,
+        placement: str | None = None,
+        weights: Spec | str | types.EllipsisType | None = ...,
+        tables: Spec | str | types.EllipsisType | None = ...,
+        inputs: Spec | str | types.EllipsisType | None = ...,
+        activations: Spec | str | types.EllipsisType | None = ...,
+        kv_cache: Spec | str | types.EllipsisType | None = ...,
+        steps: collections.abc.Sequence[str] | None = None,
+        skip: collections.abc.Sequence[str] | None = None,
+        overrides: dict[str, Spec | str] | None = None,
+    ) -> None: ...
+    def __repr__(self) -> str: ...
+    def to_json(self) -> str: ...
+    def validate(self) -> None: ...
+    @property
+    def activations(self) -> Spec | None: ...
+    @activations.setter
+    def activations(self, arg1: Spec | str | types.EllipsisType | None) -> None: ...
+    @property
+    def inputs(self) -> Spec | None: ...
+    @inputs.setter
+    def inputs(self, arg1: Spec | str | types.EllipsisType | None) -> None: ...
+    @property
+    def kv_cache(self) -> Spec | None: ...
+    @kv_cache.setter
+    def kv_cache(self, arg1: Spec | str | types.EllipsisType | None) -> None: ...
+    @property
+    def overrides(self) -> dict[str, Spec]: ...
+    @overrides.setter
+    def overrides(self, arg1: dict[str, Spec | str]) -> None: ...
+    @property
+    def skip(self) -> list[str]: ...
+    @skip.setter
+    def skip(self, arg0: collections.abc.Sequence[str]) -> None: ...
+    @property
+    def steps(self) -> list[str]: ...
+    @steps.setter
+    def steps(self, arg0: collections.abc.Sequence[str]) -> None: ...
+    @property
+    def tables(self) -> Spec | None: ...
+    @tables.setter
+    def tables(self, arg1: Spec | str | types.EllipsisType | None) -> None: ...
+    @property
+    def weights(self) -> Spec | None: ...
+    @weights.setter
+    def weights(self, arg1: Spec | str | types.EllipsisType | None) -> None: ...
+
+class Range:
+    """
+    Float32 bounds, shaped to broadcast against the tensor.
+    """
+    def __init__(
+        self,
+        low: torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+        high: torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+    ) -> None: ...
+    def __iter__(self) -> collections.abc.Iterator[torch.Tensor]: ...
+    @property
+    def high(self) -> torch.Tensor: ...
+    @property
+    def low(self) -> torch.Tensor: ...
+
+class Scaling:
+    """
+    Float32 scales, and int32 zero points of the same shape.
+    """
+    def __init__(self, scale: torch.Tensor, zero_point: torch.Tensor) -> None: ...
+    @property
+    def scale(self) -> torch.Tensor: ...
+    @property
+    def zero_point(self) -> torch.Tensor: ...
+
+class Observer:
+    """
+    Watches tensors and chooses a range. A subclass defines observe and range.
+    """
+    def __init__(self) -> None: ...
+    def merge(self, state: collections.abc.Mapping[str, torch.Tensor]) -> None: ...
+    def observe(self, x: torch.Tensor) -> None: ...
+    def range(self, spec: Spec) -> Range: ...
+    def reset(self) -> None: ...
+    def state(self) -> dict[str, torch.Tensor]: ...
+
+class HistogramObserver(Observer):
+    """
+    The base of observers that choose a range from the values' distribution.
+    """
+    def __init__(self) -> None: ...
+    def extremes(self) -> Range: ...
+    @property
+    def counts(self) -> torch.Tensor | None: ...
+
+class MinMaxObserver(Observer):
+    """
+    Covers everything that it saw.
+    """
+    def __init__(self, spec: Spec = ...) -> None: ...
+    def widen(
+        self,
+        range: Range
+        | tuple[
+            torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+            torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+        ],
+    ) -> None: ...
+
+class MovingAverageObserver(Observer):
+    """
+    Averages the batches' extremes.
+    """
+    def __init__(self, spec: Spec = ...) -> None: ...
+
+class PercentileObserver(HistogramObserver):
+    """
+    Clips the rarest values.
+    """
+    def __init__(self, spec: Spec = ...) -> None: ...
+
+class EntropyObserver(HistogramObserver):
+    """
+    Changes the distribution least.
+    """
+    def __init__(self, spec: Spec = ...) -> None: ...
+
+class MseObserver(HistogramObserver):
+    """
+    Gives the least squared error.
+    """
+    def __init__(self, spec: Spec = ...) -> None: ...
+
+class Quantizer:
+    """
+    A named place where one tensor is rounded, once it is frozen.
+    """
+
+    enabled: bool
+    spec: Spec
+    def __call__(self, x: torch.Tensor) -> torch.Tensor: ...
+    def __init__(self, name: str, spec: Spec) -> None: ...
+    def __repr__(self) -> str: ...
+    def check_finite(self) -> None: ...
+    def codes(self) -> torch.Tensor: ...
+    def cover(self, values: torch.Tensor) -> None: ...
+    def dequantized(self, dtype: torch.dtype = ...) -> torch.Tensor: ...
+    @typing.overload
+    def freeze(self) -> None: ...
+    @typing.overload
+    def freeze(self, scaling: Scaling) -> None: ...
+    def observe(self, x: torch.Tensor) -> None: ...
+    def quantize(self, x: torch.Tensor) -> torch.Tensor: ...
+    def range(self) -> Range: ...
+    def reset(self) -> None: ...
+    def set_codes(self, codes: torch.Tensor) -> None: ...
+    @property
+    def aliases(self) -> list[str]: ...
+    @property
+    def frozen(self) -> bool: ...
+    @property
+    def has_codes(self) -> bool: ...
+    @property
+    def has_data(self) -> bool: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def observer(self) -> Observer: ...
+    @property
+    def scale(self) -> torch.Tensor | None: ...
+    @property
+    def scaling(self) -> Scaling: ...
+    @property
+    def zero_point(self) -> torch.Tensor | None: ...
+
+class Site:
+    """
+    A tensor in a model that a recipe may put a quantizer on.
+    """
+    @property
+    def name(self) -> str: ...
+    @property
+    def quantizer(self) -> Quantizer | None: ...
+    @property
+    def role(self) -> str: ...
+
+class Layer:
+    """
+    A weighted layer as algorithms see it.
+    """
+    def float_bias(self) -> torch.Tensor | None: ...
+    def float_weight(self) -> torch.Tensor: ...
+    @property
+    def input_site(self) -> Site: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def output_site(self) -> Site: ...
+    @property
+    def weight_site(self) -> Site: ...
+
+class Wrapper:
+    """
+    A C++ module whose tensors can be quantized.
+    """
+    def inner_wrappers(self) -> list[tuple[str, Wrapper]]: ...
+    def own_parameters(self) -> list[tuple[str, torch.Tensor]]: ...
+    @property
+    def prepared(self) -> bool: ...
+
+class ParameterLinks:
+    def __init__(self) -> None: ...
+    def add(self, wrapper: Wrapper, parameters: typing.Any) -> None: ...
+    def rebind(self) -> None: ...
+
+class ConvOptions:
+    """
+    A convolution's settings, with one entry a spatial axis.
+    """
+    def __init__(
+        self,
+        stride: collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex],
+        padding: collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex],
+        dilation: collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex],
+        output_padding: collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex],
+        groups: typing.SupportsInt | typing.SupportsIndex,
+        transposed: bool,
+        same_padding: bool,
+        padding_mode: str,
+    ) -> None: ...
+
+class QuantLinear(Wrapper):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None: ...
+    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+class QuantEmbedding(Wrapper):
+    def __init__(
+        self, weight: torch.Tensor, padding_index: typing.SupportsInt | typing.SupportsIndex | None
+    ) -> None: ...
+    def forward(self, ids: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor: ...
+
+class QuantConv(Wrapper):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, options: ConvOptions) -> None: ...
+    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+class QuantLayerNorm(Wrapper):
+    def __init__(
+        self,
+        shape: collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex],
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        epsilon: typing.SupportsFloat | typing.SupportsIndex,
+    ) -> None: ...
+    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+class QuantRMSNorm(Wrapper):
+    def __init__(
+        self, weight: torch.Tensor, epsilon: typing.SupportsFloat | typing.SupportsIndex
+    ) -> None: ...
+    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+class QuantActivation(Wrapper):
+    def __init__(self, function: str) -> None: ...
+    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+class RopeConfig:
+    """
+    Rotary position embedding, with every default filled in.
+    """
+    @property
+    def attention_factor(self) -> float: ...
+    @property
+    def beta_fast(self) -> float: ...
+    @property
+    def beta_slow(self) -> float: ...
+    @property
+    def factor(self) -> float: ...
+    @property
+    def high_frequency_factor(self) -> float: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def low_frequency_factor(self) -> float: ...
+    @property
+    def original_length(self) -> int: ...
+    @property
+    def sections(self) -> list[int]: ...
+    @property
+    def theta(self) -> float: ...
+    @property
+    def truncate(self) -> bool: ...
+
+class TextConfig:
+    """
+    A decoder of the Llama, Mistral, Qwen2, Qwen3 or Qwen3-VL family.
+    """
+
+    tied_head: bool
+    @staticmethod
+    def from_json(text: str) -> TextConfig: ...
+    @property
+    def activation(self) -> str: ...
+    @property
+    def bos_token(self) -> int | None: ...
+    @property
+    def eos_tokens(self) -> list[int]: ...
+    @property
+    def head_dim(self) -> int: ...
+    @property
+    def heads(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def intermediate_size(self) -> int: ...
+    @property
+    def kv_heads(self) -> int: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+    @property
+    def mlp_bias(self) -> bool: ...
+    @property
+    def model_type(self) -> str: ...
+    @property
+    def norm_epsilon(self) -> float: ...
+    @property
+    def output_bias(self) -> bool: ...
+    @property
+    def qk_norm(self) -> bool: ...
+    @property
+    def qkv_bias(self) -> bool: ...
+    @property
+    def rope(self) -> RopeConfig: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def windows(self) -> list[int]: ...
+
+class KvCache:
+    """
+    The keys and values of earlier tokens.
+    """
+    @typing.overload
+    def __init__(self) -> None: ...
+    @typing.overload
+    def __init__(self, entries: collections.abc.Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None: ...
+    def length(self, layer: typing.SupportsInt | typing.SupportsIndex) -> int:
+        """
+        How many tokens the layer has seen.
+        """
+    def span(
+        self,
+        layer: typing.SupportsInt | typing.SupportsIndex,
+        new_tokens: typing.SupportsInt | typing.SupportsIndex,
+    ) -> tuple[int, int]:
+        """
+        The first position that update will return, and how many.
+        """
+    def update(
+        self, layer: typing.SupportsInt | typing.SupportsIndex, keys: torch.Tensor, values: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+    @property
+    def entries(self) -> list[tuple[torch.Tensor, torch.Tensor]]: ...
+
+class QuantRotaryEmbedding(Wrapper):
+    def __init__(self, config: RopeConfig, head_dim: typing.SupportsInt | typing.SupportsIndex) -> None: ...
+    def forward(self, like: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+class QuantCausalMask(Wrapper):
+    def __init__(self) -> None: ...
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        positions: torch.Tensor | None,
+        cache: KvCache | None,
+        layer: typing.SupportsInt | typing.SupportsIndex,
+        window: typing.SupportsInt | typing.SupportsIndex,
+    ) -> torch.Tensor: ...
+
+class QuantMlp(Wrapper):
+    def __init__(self, config: TextConfig, tensors: collections.abc.Mapping[str, torch.Tensor]) -> None: ...
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor: ...
+
+class QuantAttention(Wrapper):
+    def __init__(
+        self,
+        config: TextConfig,
+        layer: typing.SupportsInt | typing.SupportsIndex,
+        tensors: collections.abc.Mapping[str, torch.Tensor],
+    ) -> None: ...
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        tables: tuple[torch.Tensor, torch.Tensor],
+        additive_mask: torch.Tensor,
+        cache: KvCache | None,
+    ) -> torch.Tensor: ...
+
+class QuantDecoderLayer(Wrapper):
+    def __init__(
+        self,
+        config: TextConfig,
+        index: typing.SupportsInt | typing.SupportsIndex,
+        tensors: collections.abc.Mapping[str, torch.Tensor],
+    ) -> None: ...
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        position_ids: torch.Tensor | None,
+        cache: KvCache | None,
+        tables: tuple[torch.Tensor, torch.Tensor] | None,
+    ) -> torch.Tensor: ...
+
+class TextOutputs:
+    """
+    What a text model computes before its head.
+    """
+    @property
+    def hidden_states(self) -> list[torch.Tensor]: ...
+    @property
+    def last_hidden_state(self) -> torch.Tensor: ...
+
+class QuantTextModel(Wrapper):
+    @staticmethod
+    def from_pretrained(folder: os.PathLike | str | bytes, dtype: torch.dtype) -> QuantTextModel: ...
+    def __init__(self, config: TextConfig, tensors: collections.abc.Mapping[str, torch.Tensor]) -> None: ...
+    def decode(
+        self,
+        inputs: collections.abc.Mapping[str, torch.Tensor],
+        cache: KvCache | None,
+        output_hidden_states: bool,
+    ) -> TextOutputs: ...
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        position_ids: torch.Tensor | None,
+        cache: KvCache | None,
+    ) -> torch.Tensor: ...
+    @property
+    def config(self) -> TextConfig: ...
+    @property
+    def prefix(self) -> str: ...
+
+class Batch:
+    """
+    The tensors of one call.
+    """
+    def __init__(
+        self, args: collections.abc.Sequence[torch.Tensor], kwargs: collections.abc.Mapping[str, torch.Tensor]
+    ) -> None: ...
+    @property
+    def args(self) -> list[torch.Tensor]: ...
+    @property
+    def kwargs(self) -> dict[str, torch.Tensor]: ...
+
+class Model:
+    """
+    What algorithms need of a model, whichever framework runs it.
+    """
+    def bare_layers(self) -> list[str]: ...
+    def layers(self) -> list[Layer]: ...
+    def run(self, batch: Batch) -> list[torch.Tensor]: ...
+    def sites(self) -> list[Site]: ...
+    @property
+    def converted(self) -> bool: ...
+    @property
+    def recipe(self) -> Recipe | None: ...
+
+class ModuleModel(Model):
+    """
+    Named wrappers, and a function that runs them.
+    """
+    def __init__(
+        self,
+        roots: collections.abc.Sequence[tuple[str, Wrapper]],
+        forward: collections.abc.Callable[[Batch], collections.abc.Sequence[torch.Tensor]],
+        bare_layers: collections.abc.Sequence[str],
+    ) -> None: ...
+
+class SamplingOptions:
+    """
+    How much text a model samples, and from which seed.
+    """
+    def __init__(
+        self,
+        samples: typing.SupportsInt | typing.SupportsIndex = 16,
+        length: typing.SupportsInt | typing.SupportsIndex = 256,
+        seed: typing.SupportsInt | typing.SupportsIndex = 0,
+    ) -> None: ...
+    @property
+    def length(self) -> int: ...
+    @length.setter
+    def length(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
+    @property
+    def samples(self) -> int: ...
+    @samples.setter
+    def samples(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
+    @property
+    def seed(self) -> int: ...
+    @seed.setter
+    def seed(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
+
+class DecoderModel(Model):
+    """
+    A text model as a Model.
+    """
+
+    sampling: SamplingOptions
+    def __init__(self, model: QuantTextModel) -> None: ...
+
+class Comparison:
+    """
+    How far a quantized output is from the float one.
+    """
+    def __repr__(self) -> str: ...
+    def _repr_html_(self) -> str: ...
+    def to_html(self) -> str: ...
+    def to_json(self) -> str: ...
+    def to_string(self) -> str: ...
+    @property
+    def cosine(self) -> float: ...
+    @property
+    def elements(self) -> int: ...
+    @property
+    def max_abs_diff(self) -> float: ...
+    @property
+    def mean_abs_diff(self) -> float: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def non_finite(self) -> int: ...
+    @property
+    def others(self) -> list[Comparison]:
+        """
+        The model's further outputs.
+        """
+    @property
+    def peir(self) -> float:
+        """
+        max|quantized - float| / (max float - min float), a fraction.
+        """
+    @property
+    def points(self) -> list[tuple[float, float]]: ...
+    @property
+    def sqnr_db(self) -> float: ...
+
+class Comparator:
+    """
+    Compares named outputs over any number of batches.
+    """
+    def __init__(self) -> None: ...
+    def add(
+        self, name: str, expected: torch.Tensor, actual: torch.Tensor, real: torch.Tensor | None = None
+    ) -> None: ...
+    def result(self) -> Comparison: ...
+
+class Safetensors:
+    """
+    The contents of one safetensors file.
+    """
+    def __init__(
+        self,
+        tensors: collections.abc.Mapping[str, torch.Tensor],
+        metadata: collections.abc.Mapping[str, str] = {},
+    ) -> None: ...
+    @property
+    def metadata(self) -> dict[str, str]: ...
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]: ...
+
+def apply_rope(x: torch.Tensor, tables: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor: ...
+def calibrate(
+    model: Model,
+    data: collections.abc.Callable[[], Batch | None] | None,
+    progress: collections.abc.Callable[[str, int, int], None] | None,
+) -> None: ...
+def check_exportable(model: Model) -> None: ...
+def compare(expected: torch.Tensor, actual: torch.Tensor, real: torch.Tensor | None) -> Comparison: ...
+def convert(model: Model, progress: collections.abc.Callable[[str, int, int], None] | None) -> None: ...
+def dequantize_tensor(
+    codes: torch.Tensor,
+    format: str,
+    scale: torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+    zero_point: torch.Tensor | typing.SupportsInt | typing.SupportsIndex | None = None,
+    axis: typing.SupportsInt | typing.SupportsIndex | None = None,
+    group_size: typing.SupportsInt | typing.SupportsIndex = 0,
+    dtype: torch.dtype = ...,
+) -> torch.Tensor:
+    """
+    The values that the codes stand for.
+    """
+
+def export_onnx(
+    model: Model,
+    path: os.PathLike | str | bytes,
+    example: Batch | None,
+    length: typing.SupportsInt | typing.SupportsIndex | None,
+    max_file_bytes: typing.SupportsInt | typing.SupportsIndex | None,
+    progress: collections.abc.Callable[[str, int, int], None] | None,
+) -> tuple[list[pathlib.Path], int]: ...
+@typing.overload
+def fake_quantize(
+    x: torch.Tensor,
+    format: str,
+    scale: torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+    zero_point: torch.Tensor | typing.SupportsInt | typing.SupportsIndex | None = None,
+    axis: typing.SupportsInt | typing.SupportsIndex | None = None,
+    group_size: typing.SupportsInt | typing.SupportsIndex = 0,
+) -> torch.Tensor:
+    """
+    Rounds x to a format and back, with a straight-through gradient.
+    """
+
+@typing.overload
+def fake_quantize(x: torch.Tensor, spec: Spec, scaling: Scaling) -> torch.Tensor: ...
+def histogram(x: torch.Tensor, counts: torch.Tensor) -> None: ...
+def make_observer(spec: Spec) -> Observer: ...
+def min_max(
+    x: torch.Tensor,
+    granularity: str = "tensor",
+    axis: typing.SupportsInt | typing.SupportsIndex = 0,
+    group_size: typing.SupportsInt | typing.SupportsIndex = 0,
+) -> Range: ...
+def needs_data(model: Model) -> bool: ...
+def pack_codes(codes: torch.Tensor, bits: typing.SupportsInt | typing.SupportsIndex) -> torch.Tensor: ...
+def prepare(model: Model, recipe: Recipe) -> None: ...
+def quantize_tensor(
+    x: torch.Tensor,
+    format: str,
+    scale: torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+    zero_point: torch.Tensor | typing.SupportsInt | typing.SupportsIndex | None = None,
+    axis: typing.SupportsInt | typing.SupportsIndex | None = None,
+    group_size: typing.SupportsInt | typing.SupportsIndex = 0,
+) -> torch.Tensor:
+    """
+    The codes of x, one an element.
+    """
+
+def quantizers(model: Model) -> list[Quantizer]: ...
+def read_pretrained_weights(folder: os.PathLike | str | bytes) -> dict[str, torch.Tensor]: ...
+def read_safetensors(path: os.PathLike | str | bytes) -> Safetensors: ...
+def read_text(
+    path: os.PathLike | str | bytes, max_bytes: typing.SupportsInt | typing.SupportsIndex
+) -> bytes: ...
+def real_tokens(
+    attention_mask: torch.Tensor | None,
+    past: typing.SupportsInt | typing.SupportsIndex,
+    length: typing.SupportsInt | typing.SupportsIndex,
+) -> torch.Tensor | None: ...
+def register_observer(name: str, factory: collections.abc.Callable[[Spec], Observer]) -> None: ...
+def sample_text(
+    model: QuantTextModel,
+    options: SamplingOptions,
+    progress: collections.abc.Callable[[str, int, int], None] | None,
+) -> torch.Tensor: ...
+def scaling_for(
+    range: Range
+    | tuple[
+        torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+        torch.Tensor | typing.SupportsFloat | typing.SupportsIndex,
+    ],
+    spec: Spec,
+) -> Scaling: ...
+def slice_range(x: torch.Tensor, spec: Spec) -> Range: ...
+def unpack_codes(
+    packed: torch.Tensor,
+    bits: typing.SupportsInt | typing.SupportsIndex,
+    is_signed: bool,
+    shape: tuple[int, ...],
+) -> torch.Tensor: ...
+def write_safetensors(path: os.PathLike | str | bytes, contents: Safetensors) -> None: ...
+
+HISTOGRAM_BINS: int = 65536
+__version__: str = "0.1.0"
