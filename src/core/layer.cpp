@@ -83,7 +83,8 @@ int64_t Layer::runtime_input_block() const {
     return 0;
   }
   const int64_t group = weight_site.quantizer->spec().group_size;
-  if (group == 0) return target->weight_only_block;
+  // There is no such kernel for a scale on each input column.
+  if (group == 0) return weight_site.quantizer->spec().axis == 1 ? 0 : target->weight_only_block;
   const bool has_kernel = group >= 16 && group <= 256 && (group & (group - 1)) == 0;
   return has_kernel ? group : 0;
 }
