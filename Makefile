@@ -2,7 +2,10 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 MODEL ?= HuggingFaceTB/SmolLM2-135M
+# Debian's default, 14, lacks parts of C++20.
 CLANG_TIDY ?= clang-tidy-19
+# A regular expression. The default leaves out only CUDA and generated code.
+TIDY_FILES ?= ^(?!.*onnx[_-]proto).*[.](cpp|cxx)$$
 
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/uv pip install --python $(BIN)/python
@@ -63,7 +66,7 @@ tidy: .venv/installed | packages
 	cmake --build build/tidy --target wrapq_onnx_proto
 	run-$(CLANG_TIDY) -quiet -j $(JOBS) -p build/tidy -config-file .clang-tidy \
 	  -header-filter '^$(CURDIR)/(benchmarks|examples|include|observers|python|src|tests|wrappers)/' \
-	  '^(?!.*(onnx_proto|onnx-proto)).*\.(cpp|cxx)$$'
+	  '$(TIDY_FILES)'
 
 format: .venv/installed
 	@bash cmake/install-packages.sh clang-format
@@ -78,8 +81,8 @@ stub: all
 	$(BIN)/ruff format python/wrapq/_C.pyi
 
 bench: all
-	for program in build/benchmarks/*_benchmark; do $$program || exit; done
-	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
+	for program in $$(find build -type f -executable -name '*bench*'); do $$program || exit; done
+	for script in benchmarks/*.py; do $(BIN)/python $$script || exit; done
 
 clean:
 	rm -rf build python/wrapq/*.so
