@@ -15,6 +15,10 @@ std::string decoder_prefix(const TensorMap& tensors) {
   for (const std::string prefix : {"model", "model.language_model", "language_model", ""}) {
     if (Weights(tensors, prefix)["embed_tokens"].has("weight")) return prefix;
   }
+  constexpr std::string_view kTable = ".embed_tokens.weight";
+  for (const auto& [name, tensor] : tensors) {
+    if (name.ends_with(kTable)) return name.substr(0, name.size() - kTable.size());
+  }
   fail("the weights hold no 'model.embed_tokens.weight', so they are not a decoder that wrapq knows.");
 }
 
