@@ -1,0 +1,99 @@
+#include "kernels/statistics.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/isa.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/tile.h"
+
+namespace wrapq::kernels::cpu {
+namespace {
+
+/// Calls `change(extremes, i)` on each of `count` slices.
+template <class Change>
+void change_each(int32_t* __restrict low, int32_t* __restrict high, int64_t count, Change change) {
+  for (int64_t i = 0; i < count; ++i) {
+    Extremes extremes{low[i], high[i]};
+    change(extremes, i);
+    low[i] = extremes.low;
+    high[i] = extremes.high;
+  }
+}
+
+void widen_by_tiles(Bounds bounds, Source source, const Layout& layout, int64_t begin, int64_t end) {
+  const float ceiling = mask_ceiling(source.type);
+  Tile tile;
+  Runs runs(layout, begin);
+  for (int64_t start = begin; start < end; start += kTileSize) {
+    const int64_t count = at_most(end - start, kTileSize);
+    const float* x = tile.load(source, start, count);
+    runs.take(
+        count,
+        [&](int64_t offset, int64_t length, int64_t slice) {
+          Extremes extremes{bounds.low[slice], bounds.high[slice]};
+          for (int64_t i = 0; i < length; ++i) extremes.add(x[offset + i], ceiling);
+          bounds.low[slice] = extremes.low;
+          bounds.high[slice] = extremes.high;
+        },
+        [&](int64_t offset, int64_t length, int64_t slice) {
+          change_each(bounds.low + slice, bounds.high + slice, length,
+                      [&](Extremes& extremes, int64_t i) { extremes.add(x[offset + i], ceiling); });
+        });
+  }
+}
+
+// Increments of one counter wait for each other, and after a ReLU half of all values are zero. So zeros are
+// counted in a vector register, and their increments go to distinct bins from which they are taken back.
+void count_tile(const float* __restrict x, int32_t count, int64_t* __restrict counts) {
+  alignas(64) std::array<int32_t, kTileSize> bins;
+  int32_t zeros = 0;
+  for (int32_t i = 0; i < count; ++i) {
+    const int32_t bin = bin_of(x[i]);
+    bins[i] = bin == 0 ? i : bin;
+    zeros += bin == 0 ? 1 : 0;
+  }
+  if (zeros > 0) {
+    for (int32_t i = 0; i < count; ++i) counts[i] -= bin_of(x[i]) == 0 ? 1 : 0;
+    counts[0] += zeros;
+  }
+#pragma GCC unroll 8
+  for (int32_t i = 0; i < count; ++i) ++counts[bins[i]];
+}
+
+}  // namespace
+
+void clear(Bounds bounds) {
+  std::fill_n(bounds.low, bounds.count, Extremes{}.low);
+  std::fill_n(bounds.high, bounds.count, Extremes{}.high);
+}
+
+void widen(Bounds bounds, Source x, const Layout& layout, int64_t begin, int64_t end) {
+  vectorized([=] { widen_by_tiles(bounds, x, layout, begin, end); });
+}
+
+void merge(Bounds bounds, Bounds other) {
+  vectorized([=] {
+    change_each(bounds.low, bounds.high, bounds.count, [=](Extremes& extremes, int64_t i) {
+      extremes.merge({other.low[i], other.high[i]});
+    });
+  });
+}
+
+void finish(Bounds bounds, Type type) {
+  vectorized([=, ceiling = mask_ceiling(type)] {
+    change_each(bounds.low, bounds.high, bounds.count,
+                [=](Extremes& extremes, int64_t /*slice*/) { extremes = extremes.finished(ceiling); });
+  });
+}
+
+void histogram(Source x, int64_t* counts, int64_t begin, int64_t end) {
+  vectorized([=] {
+    Tile tile;
+    for (int64_t start = begin; start < end; start += kTileSize) {
+      const int64_t count = at_most(end - start, kTileSize);
+      count_tile(tile.load(x, start, count), static_cast<int32_t>(count), counts);
+    }
+  });
+}
+
+}  // namespace wrapq::kernels::cpu
