@@ -45,7 +45,7 @@ wrapq_add_folder(wrapq_steps src/steps wrapq_kernels nlohmann_json::nlohmann_jso
 wrapq_add_folder(wrapq_analysis src/analysis nlohmann_json::nlohmann_json)
 # Eigen and the comparison's loop need inlining, and at::parallel_for is inline OpenMP.
 target_compile_options(wrapq_observers PRIVATE -O2)
-set_source_files_properties(src/analysis/error_tally.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fopenmp")
+set_source_files_properties(src/analysis/error_tally.cpp src/steps/gptq.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fopenmp")
 if(TARGET wrapq_wrappers)
   target_precompile_headers(wrapq_wrappers PRIVATE <torch/nn/module.h> <torch/nn/pimpl.h>)
 endif()

@@ -21,10 +21,6 @@ void check_ids(const Tensor& ids, int64_t entries) {
   }
 }
 
-Tensor rows_of(const Tensor& table, const Tensor& rows) {
-  return table.dim() == 2 && table.size(0) > 1 ? table.index_select(0, rows) : table;
-}
-
 }  // namespace
 
 QuantEmbeddingImpl::QuantEmbeddingImpl(const torch::nn::Embedding& embedding)
@@ -47,12 +43,7 @@ Tensor QuantEmbeddingImpl::forward(const Tensor& ids, std::optional<at::ScalarTy
 
   // Only the rows that are read become floats.
   refresh_codes();
-  const Quantizer& quantizer = *layer_.weight_site.quantizer;
-  const Tensor codes = cached(Form::codes, at::kChar, [&] { return quantizer.codes(); });
-  const Tensor rows = ids.flatten().cpu();
-  const Tensor values = dequantize_tensor(
-      codes.index_select(0, rows), quantizer.spec().format, rows_of(quantizer.scale(), rows),
-      rows_of(quantizer.zero_point(), rows), {}, quantizer.spec().group_size, type);
+  const Tensor values = layer_.weight_site.quantizer->dequantized_rows(ids.flatten().cpu(), type);
   std::vector<int64_t> shape = ids.sizes().vec();
   shape.push_back(weight().size(1));
   return layer_.output_site(values.view(shape).to(weight().device()));

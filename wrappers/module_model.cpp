@@ -37,6 +37,26 @@ bool holds_matrix(const torch::nn::Module& module) {
 
 }  // namespace
 
+TensorMap tensors_of(const torch::nn::Module& module) {
+  TensorMap tensors;
+  for (const auto& named : {module.named_parameters(), module.named_buffers()}) {
+    for (const auto& item : named) {
+      if (item.value().defined()) tensors[item.key()] = item.value();
+    }
+  }
+  return tensors;
+}
+
+void assign_tensors(torch::nn::Module& module, const TensorMap& values) {
+  const TensorMap own = tensors_of(module);
+  for (const auto& [name, tensor] : values) {
+    if (!own.contains(name) || own.at(name).sizes() != tensor.sizes()) {
+      fail("load: the model has no '{}' of the saved shape, so it is not the one that was saved.", name);
+    }
+  }
+  for (const auto& [name, tensor] : values) own.at(name).set_data(tensor.to(own.at(name).options(), false, /*copy=*/true));
+}
+
 ModuleModel::ModuleModel(const NamedModules& roots, Forward forward) : forward_(std::move(forward)) {
   std::set<const torch::nn::Module*> seen;
   for (const auto& [prefix, root] : roots) {
@@ -77,6 +97,9 @@ std::vector<Layer*> ModuleModel::layers() {
 
 std::vector<Tensor> ModuleModel::run(const Batch& batch) {
   const EvaluationScope evaluation(modules_);
+  const auto mask = batch.kwargs.find("attention_mask");
+  const bool is_padded = mask != batch.kwargs.end() && mask->second.dim() == 2 && preparation() && !preparation()->converted;
+  const PaddingScope padding(is_padded ? mask->second.ne(0) : Tensor());
   return forward_(batch);
 }
 

@@ -10,13 +10,13 @@ QuantRMSNormImpl::QuantRMSNormImpl(Tensor weight, double epsilon)
     : Wrapper("QuantRMSNorm"), weight_(std::move(weight)), epsilon_(epsilon) {
   if (!weight_.defined() || weight_.dim() != 1) fail("a QuantRMSNorm needs a weight with one axis.");
   register_slot("weight", weight_);
-  gain_.constant = &weight_;
-  register_site("weight_quantizer", gain_);
+  gain.constant = &weight_;
+  register_site("weight_quantizer", gain);
   register_site("output_quantizer", output);
 }
 
 Tensor QuantRMSNormImpl::forward(const Tensor& x) {
-  return output(at::rms_norm(x, weight_.sizes(), gain_(weight_).to(x.scalar_type()), epsilon_));
+  return output(at::rms_norm(x, weight_.sizes(), gain(weight_).to(x.device(), x.scalar_type()), epsilon_));
 }
 
 }  // namespace wrapq

@@ -45,12 +45,14 @@ void WeightedWrapper::refresh_codes() {
 Tensor WeightedWrapper::effective_weight(at::ScalarType dtype) {
   const Site& site = layer_.weight_site;
   if (site.rounds()) refresh_codes();
-  if (Tap::current() != nullptr) return site(weight()).to(dtype);
-  if (!site.rounds() && (weight().scalar_type() == dtype || wants_gradient(weight())))
-    return weight().to(dtype);
+  const auto exact = [&] { return layer_.is_transformed() ? layer_.float_weight() : weight(); };
+  // A rounded weight's values are its codes', so a tap is not made to wait for a transform.
+  if (Tap::current() != nullptr) return site(site.rounds() ? weight() : exact()).to(dtype);
+  const bool is_ready = weight().scalar_type() == dtype && !layer_.is_transformed();
+  if (!site.rounds() && (is_ready || wants_gradient(weight()))) return exact().to(dtype);
 
   const auto make = [&] {
-    return site.rounds() ? site.quantizer->dequantized(dtype).to(weight().device()) : weight().to(dtype);
+    return site.rounds() ? site.quantizer->dequantized(dtype).to(weight().device()) : exact().to(dtype);
   };
   Tensor values = keeps_float_weight ? cached(Form::values, dtype, make) : make();
   if (!wants_gradient(weight())) return values;
@@ -60,7 +62,7 @@ Tensor WeightedWrapper::effective_weight(at::ScalarType dtype) {
 }
 
 Tensor WeightedWrapper::effective_bias(at::ScalarType dtype) const {
-  Tensor values = layer_.float_bias();
+  Tensor values = layer_.weight_site.rounds() ? layer_.corrected_bias() : layer_.float_bias();
   if (!values.defined()) return values;
   if (const Tensor scale = layer_.bias_scale(); scale.defined() && Tap::current() == nullptr) {
     values = values + ((values / scale).round() * scale - values).detach();
@@ -71,8 +73,9 @@ Tensor WeightedWrapper::effective_bias(at::ScalarType dtype) const {
 Tensor WeightedWrapper::cached(Form form, at::ScalarType dtype, const std::function<Tensor()>& make) {
   const Site& site = layer_.weight_site;
   const std::lock_guard lock(caching_);
-  const CacheKey key{weight().const_data_ptr(), version_of(weight()),
-                     site.rounds() ? site.quantizer->revision() : 0, form, dtype};
+  const auto transforms = std::ssize(layer_.input_transform) + std::ssize(layer_.output_transform);
+const CacheKey key{weight().const_data_ptr(), version_of(weight()),
+                     site.rounds() ? site.quantizer->revision() : -transforms, form, dtype};
   if (!cache_.defined() || key != key_) {
     // What is kept may later be needed by a backward pass, which refuses inference tensors.
     const c10::InferenceMode ordinary_tensors(false);

@@ -2,6 +2,7 @@
 
 #include "wrapq/analysis/compare.h"
 #include "wrapq/core/pipeline.h"
+#include "wrapq/core/step.h"
 #include "wrapq/observers/entropy.h"
 #include "wrapq/observers/min_max.h"
 #include "wrapq/observers/moving_average.h"

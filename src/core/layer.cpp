@@ -17,6 +17,11 @@ bool is_narrow_integer(const Site& site) {
   return format.is_integer() && format.bits <= 8;
 }
 
+Tensor sum_of_defined(const Tensor& own, const Tensor& added, at::Device device) {
+  if (!added.defined()) return own;
+  return own.defined() ? own + added.to(device) : added.to(device);
+}
+
 /// The even and the odd columns, without a last one that has no neighbour.
 std::pair<Tensor, Tensor> neighbouring_columns(const Tensor& matrix) {
   const int64_t paired = matrix.size(1) / 2 * 2;
@@ -47,9 +52,31 @@ Layer::Layer(Kind kind, Tensor weight, Tensor bias)
   }
 }
 
-Tensor Layer::float_weight() const { return weight.to(at::kFloat); }
+Tensor Layer::float_weight(std::optional<at::Device> device) const {
+  Tensor values = absorb_transform(input_transform, weight.to(device.value_or(weight.device()), at::kFloat));
+  return transform_rows(output_transform, values);
+}
 
-Tensor Layer::float_bias() const { return bias.defined() ? bias.to(at::kFloat) : bias; }
+Tensor Layer::float_bias() const {
+  return sum_of_defined(bias.defined() ? apply_transform(output_transform, bias.to(at::kFloat)) : bias,
+                        bias_offset, weight.device());
+}
+
+Tensor Layer::corrected_bias() const { return sum_of_defined(float_bias(), bias_correction, weight.device()); }
+
+bool Layer::can_divide_outputs() const {
+  if (!weight_site.quantizer) return true;
+  const Spec& spec = weight_site.quantizer->spec();
+  return !spec.power_of_two && spec.granularity != Granularity::tensor && spec.axis.value_or(0) == 0;
+}
+
+void Layer::divide_outputs(const Tensor& factor) {
+  output_transform.push_back({ChannelOp::Kind::divide, factor});
+  for (Tensor* added : {&bias_offset, &bias_correction}) {
+    if (added->defined()) *added = *added / factor;
+  }
+  if (weight_site.quantizer && weight_site.quantizer->has_codes()) weight_site.quantizer->divide_rows(factor);
+}
 
 bool Layer::has_integer_operands() const {
   if (!is_narrow_integer(input_site) || !is_narrow_integer(weight_site)) return false;

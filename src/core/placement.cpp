@@ -46,7 +46,7 @@ std::optional<Spec> spec_for_role(const Recipe& recipe, Role role) {
 bool has_groups(const Spec& spec) { return spec.group_size > 0 || spec.granularity == Granularity::group; }
 
 int64_t group_size_for(int64_t width) {
-  for (const int64_t size : {128, 64, 32, 16}) {
+  for (const int64_t size : {64, 32, 16}) {
     if (width % size == 0) return size;
   }
   return 64;
@@ -212,6 +212,7 @@ void prepare(Model& model, const Recipe& recipe) {
     TORCH_WARN("prepare: these weighted layers have no wrapper and stay in float: ", some_names(bare));
 
   for (const auto& [site, quantizer] : placed) site->quantizer = quantizer;
+  for (const Choice& choice : choices) choice.site->overridden = choice.override_pattern != nullptr;
   for (Layer* layer : model.layers()) layer->target = &target;
   add_convolution_outputs(choices, target);
   model.set_preparation(std::make_shared<Preparation>(Preparation{recipe}));

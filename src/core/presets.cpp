@@ -7,8 +7,8 @@
 namespace wrapq {
 namespace {
 
-enum class Preset : std::uint8_t { w8a8, w8a16, w4a16 };
-constexpr std::array<std::string_view, 3> kPresetNames{"w8a8", "w8a16", "w4a16"};
+enum class Preset : std::uint8_t { w8a8, w8a16, w4a16, w4a8, npu, fp8 };
+constexpr std::array<std::string_view, 6> kPresetNames{"w8a8", "w8a16", "w4a16", "w4a8", "npu", "fp8"};
 
 Spec integer_activations(int bits, const Target& target) {
   return {.format = fmt::format("{}int{}", target.asymmetric ? "u" : "", bits)};
@@ -21,15 +21,31 @@ std::vector<std::string> Recipe::presets() { return {kPresetNames.begin(), kPres
 Recipe::Recipe(const std::string& preset, const std::string& target)
     : preset(preset), target(target), weights(Spec{"int8"}), tables(Spec{"int8"}) {
   const Target& runtime = Target::named(target);
+  const Spec four_bits{.format = "int4", .granularity = Granularity::group};
+  steps = {"rotate", "smooth", "hadamard", "gptq", "correct_bias", "promote"};
   switch (enum_named<Preset>("preset", kPresetNames, preset)) {
     case Preset::w8a8:
       inputs = integer_activations(8, runtime);
       break;
     case Preset::w8a16:
       inputs = integer_activations(16, runtime);
+      steps.pop_back();
       break;
     case Preset::w4a16:
-      weights = Spec{.format = "int4", .granularity = Granularity::group};
+      weights = four_bits;
+      steps.pop_back();
+      break;
+    case Preset::w4a8:
+      weights = four_bits;
+      inputs = integer_activations(8, runtime);
+      break;
+    case Preset::npu:
+      placement = Placement::everything;
+      inputs = kv_cache = integer_activations(8, runtime);
+      activations = integer_activations(16, runtime);
+      break;
+    case Preset::fp8:
+      weights = inputs = Spec{"fp8_e4m3"};
       break;
   }
 }

@@ -1,6 +1,7 @@
 #include "wrapq/core/quantizer.h"
 
 #include <ATen/TensorOperators.h>
+#include <c10/util/accumulate.h>
 
 #include <atomic>
 #include <cmath>
@@ -9,6 +10,10 @@
 
 namespace wrapq {
 namespace {
+
+constexpr const char* kPeakKey = "quantizer.peak";
+constexpr const char* kCoveredLowKey = "quantizer.covered_low";
+constexpr const char* kCoveredHighKey = "quantizer.covered_high";
 
 /// Unique across quantizers, so that a cache cannot mistake one for another.
 int64_t next_revision() {
@@ -53,8 +58,7 @@ void Quantizer::reset() {
 Tensor Quantizer::operator()(const Tensor& x) {
   if (observes()) observe(x);
   if (!rounds()) return x;
-  return fake_quantize(x, spec_,
-                       spec_.dynamic ? scaling_for(slice_range(x.detach(), spec_), spec_) : scaling_);
+  return spec_.dynamic ? round_on_own_range(x, spec_) : fake_quantize(x, spec_, scaling_);
 }
 
 void Quantizer::observe(const Tensor& x) {
@@ -89,13 +93,40 @@ Range Quantizer::range() const {
   return widest_range(chosen, covered_);
 }
 
-void Quantizer::freeze() { freeze(spec_.dynamic ? Scaling{} : scaling_for(range(), spec_)); }
+TensorMap Quantizer::state() const {
+  if (!has_data()) return {};
+  TensorMap state = observer_->state();
+  state[kPeakKey] = finite_;
+  if (covered_.low.defined()) state.insert({{kCoveredLowKey, covered_.low}, {kCoveredHighKey, covered_.high}});
+  return state;
+}
 
-void Quantizer::freeze(Scaling scaling) {
+void Quantizer::merge(const TensorMap& state) {
+  if (state.empty()) return;
+  TensorMap rest = state;
+  const auto take = [&](const char* key) { return rest.contains(key) ? rest.extract(key).mapped() : Tensor(); };
+  const Tensor peak = take(kPeakKey);
+  const Range covered{take(kCoveredLowKey), take(kCoveredHighKey)};
+  const std::lock_guard lock(observing_);
+  finite_ = finite_.defined() ? peak.maximum(finite_.to(peak.device())) : peak;
+  if (covered.low.defined()) covered_ = widest_range(covered, covered_);
+  observer_->merge(rest);
+}
+
+void Quantizer::set_scaling(Scaling scaling) {
   scaling_ = std::move(scaling);
   packed_ = Tensor();
-  frozen_ = true;
   revision_ = next_revision();
+}
+
+void Quantizer::freeze() {
+  if (!spec_.dynamic && !scale().defined()) set_scaling(scaling_for(range(), spec_));
+  frozen_ = true;
+}
+
+void Quantizer::freeze(Scaling scaling) {
+  set_scaling(std::move(scaling));
+  freeze();
 }
 
 Tensor Quantizer::quantize(const Tensor& x) const {
@@ -122,6 +153,38 @@ Tensor Quantizer::codes() const {
 
 Tensor Quantizer::dequantized(at::ScalarType dtype) const {
   return dequantize_tensor(codes(), spec_.format, scale(), zero_point(), {}, spec_.group_size, dtype);
+}
+
+Tensor Quantizer::dequantized_rows(const Tensor& rows, at::ScalarType dtype) const {
+  const Format format = Format::named(spec_.format);
+  const int64_t bits = packed_bits(format);
+  const int64_t width = shape_.at(1);
+  Tensor picked;
+  if (bits > 0 && width * bits % 8 == 0) {
+    picked = unpack_codes(packed_.view({shape_[0], -1}).index_select(0, rows).flatten(), bits,
+                          format.is_integer() && format.is_signed, {rows.numel(), width});
+  } else {
+    picked = codes().index_select(0, rows);
+  }
+  const auto of_rows = [&](const Tensor& values) {
+    return values.dim() == 2 && values.size(0) > 1 ? values.index_select(0, rows) : values;
+  };
+  return dequantize_tensor(picked, spec_.format, of_rows(scale()), of_rows(zero_point()), {}, spec_.group_size, dtype);
+}
+
+void Quantizer::set_packed_codes(Tensor packed, std::vector<int64_t> shape) {
+  const int64_t bits = packed_bits(Format::named(spec_.format));
+  const bool fits = bits > 0 ? packed.numel() == (c10::multiply_integers(shape) * bits + 7) / 8 : packed.sizes() == shape;
+  if (!fits || !scale().defined()) fail("the codes of '{}' do not fit its shape, or lack scales.", name_);
+  packed_ = std::move(packed);
+  shape_ = std::move(shape);
+  revision_ = next_revision();
+}
+
+void Quantizer::divide_rows(const Tensor& factor) {
+  const Tensor divided = scale() / factor.unsqueeze(1);
+  scaling_.scale = spec_.granularity == Granularity::group ? storable_group_scale(divided) : divided;
+  revision_ = next_revision();
 }
 
 DisabledScope::DisabledScope(const std::vector<std::shared_ptr<Quantizer>>& quantizers) {

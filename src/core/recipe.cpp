@@ -4,7 +4,7 @@
 
 #include "core/json.h"
 #include "core/names.h"
-#include "wrapq/core/target.h"
+#include "wrapq/core/step.h"
 
 namespace wrapq {
 namespace {
@@ -155,7 +155,7 @@ void Recipe::validate() const {
     if (this->*member) (this->*member)->validate();
   }
   for (const auto& entry : overrides) entry.second.validate();
-  if (!steps.empty()) fail("there is no step named '{}'.", steps.front());
+  for (const std::string& step : steps) make_step(step);
 }
 
 }  // namespace wrapq

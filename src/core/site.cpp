@@ -10,7 +10,7 @@ thread_local PaddingScope* current_padding = nullptr;
 
 }  // namespace
 
-Tensor Site::operator()(const Tensor& x) const {
+Tensor Site::pass(const Tensor& x) const {
   return current_tap != nullptr ? current_tap->visit(*this, x) : quantize(x);
 }
 

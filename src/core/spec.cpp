@@ -96,4 +96,8 @@ Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling& scaling) 
   return fake_quantize(x, spec.format, scaling.scale, scaling.zero_point, {}, spec.group_size);
 }
 
+Tensor round_on_own_range(const Tensor& x, const Spec& spec) {
+  return fake_quantize(x, spec, scaling_for(slice_range(x.detach(), spec), spec));
+}
+
 }  // namespace wrapq

@@ -161,17 +161,22 @@ struct Arithmetic {
   }
 };
 
+/// Calls `use` with a format's grid.
+template <class Use>
+void with_grid(const Format& format, Use use) {
+  if (format.is_integer()) return use(IntegerGrid{format.lowest(), format.highest()});
+  if (format.kind == Format::Kind::nf4) return use(Nf4Grid{});
+  return use(float_grid(format.kind));
+}
+
 /// Calls `use` with the `Arithmetic` for an operation and a format.
 template <class Use>
 void with_arithmetic(Operation operation, const Format& format, Use use) {
-  const auto use_grid = [&]<class Grid>(Grid grid) {
+  with_grid(format, [&]<class Grid>(Grid grid) {
     if (operation == Operation::fake_quantize) return use(Arithmetic<Operation::fake_quantize, Grid>{grid});
     if (operation == Operation::quantize) return use(Arithmetic<Operation::quantize, Grid>{grid});
     return use(Arithmetic<Operation::dequantize, Grid>{grid});
-  };
-  if (format.is_integer()) return use_grid(IntegerGrid{format.lowest(), format.highest()});
-  if (format.kind == Format::Kind::nf4) return use_grid(Nf4Grid{});
-  return use_grid(float_grid(format.kind));
+  });
 }
 
 }  // namespace wrapq::kernels

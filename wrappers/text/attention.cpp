@@ -60,7 +60,11 @@ bool QuantAttentionImpl::needs_explicit_scores() const {
          is_active(probabilities_);
 }
 
-Tensor QuantAttentionImpl::forward(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask,
+Tensor QuantAttentionImpl::forward(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask, KvCache* cache) {
+  return o_proj(attend(hidden, rope, mask, cache));
+}
+
+Tensor QuantAttentionImpl::attend(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask,
                                    KvCache* cache) {
   const auto heads = [&](const Tensor& x, QuantRMSNorm norm) {
     const Tensor split = x.unflatten(-1, {x.size(-1) / head_dim_, head_dim_});
@@ -73,8 +77,8 @@ Tensor QuantAttentionImpl::forward(const Tensor& hidden, const RopeTables& rope,
   if (cache != nullptr) std::tie(keys, values) = cache->update(layer_, keys, values);
   if (cache != nullptr && Tap::current() != nullptr) {
     // Rounding twice changes nothing, and shows a runtime that the whole cache is on the grid.
-    keys = key(keys);
-    values = value(values);
+    keys = key.pass(keys);
+    values = value.pass(values);
   }
 
   AttentionMask seen = mask;
@@ -89,7 +93,7 @@ Tensor QuantAttentionImpl::forward(const Tensor& hidden, const RopeTables& rope,
           : at::scaled_dot_product_attention(
                 queries, keys, values, seen.additive.defined() ? std::optional(seen.additive) : std::nullopt,
                 0, !seen.additive.defined() && length > 1, {}, /*enable_gqa=*/true);
-  return o_proj(mixed.transpose(1, 2).flatten(2));
+  return mixed.transpose(1, 2).flatten(2);
 }
 
 Tensor QuantAttentionImpl::attend_explicitly(const Tensor& queries, const Tensor& keys, const Tensor& values,

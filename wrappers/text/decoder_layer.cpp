@@ -52,8 +52,16 @@ Tensor QuantDecoderLayerImpl::forward(const Tensor& hidden, const Tensor& attent
 
 Tensor QuantDecoderLayerImpl::decode(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask,
                                      KvCache* cache) {
-  const Tensor attended = residual_(hidden + self_attn->forward(input_layernorm(hidden), rope, mask, cache));
-  return output_(attended + mlp(post_attention_layernorm(attended)));
+  const Tensor attended = add_attention(hidden, self_attn->attend(input_layernorm(hidden), rope, mask, cache));
+  return add_mlp(attended, mlp->expand(post_attention_layernorm(attended)));
+}
+
+Tensor QuantDecoderLayerImpl::add_attention(const Tensor& hidden, const Tensor& mixed) {
+  return residual_(hidden + self_attn->o_proj(mixed));
+}
+
+Tensor QuantDecoderLayerImpl::add_mlp(const Tensor& hidden, const Tensor& expanded) {
+  return output_(hidden + mlp->down_proj(expanded));
 }
 
 }  // namespace wrapq

@@ -21,9 +21,11 @@ QuantMlpImpl::QuantMlpImpl(const TextConfig& config, const Weights& weights)
   QuantLinearImpl::share_input({gate_proj.get(), up_proj.get()});
 }
 
-Tensor QuantMlpImpl::forward(const Tensor& hidden) {
+Tensor QuantMlpImpl::forward(const Tensor& hidden) { return down_proj(expand(hidden)); }
+
+Tensor QuantMlpImpl::expand(const Tensor& hidden) {
   const auto projected = QuantLinearImpl::project(hidden, {gate_proj.get(), up_proj.get()});
-  return down_proj(act_fn(projected[0]) * projected[1]);
+  return act_fn(projected[0]) * projected[1];
 }
 
 }  // namespace wrapq

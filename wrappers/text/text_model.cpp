@@ -39,10 +39,6 @@ Tensor head_weight(const TextConfig& config, const Weights& weights, const Tenso
   return is_copy ? table : stored;
 }
 
-Tensor add_visual_features(const Tensor& hidden, const Tensor& where, const Tensor& features) {
-  return hidden.index_put({where.to(hidden.device())}, features.to(hidden.options()), /*accumulate=*/true);
-}
-
 }  // namespace
 
 QuantTextModelImpl::QuantTextModelImpl(TextConfig config, const TensorMap& tensors)
@@ -53,7 +49,7 @@ QuantTextModelImpl::QuantTextModelImpl(TextConfig config, const TensorMap& tenso
   embed_tokens = decoder.register_module("embed_tokens", QuantEmbedding(table));
   // Callers may mix images into the embeddings, so the stream's first quantizer comes after that.
   embed_tokens->remove_site(embed_tokens->layer()->output_site);
-  register_site(prefix_.empty() ? "input_quantizer" : prefix_ + ".input_quantizer", input_);
+  register_site(prefix_.empty() ? "input_quantizer" : prefix_ + ".input_quantizer", input);
   torch::nn::Module& stack = make_path(decoder, "layers");
   for (int64_t i = 0; i < config_.layers; ++i) {
     const std::string name = std::to_string(i);
@@ -94,7 +90,7 @@ TextStream QuantTextModelImpl::begin(const TextInputs& inputs) {
   const int64_t past = inputs.cache != nullptr ? inputs.cache->length(0) : 0;
   if (is_calibrating()) stream.real = real_tokens(inputs.attention_mask, past, stream.hidden.size(1));
   const PaddingScope padding(stream.real);
-  stream.hidden = input_(stream.hidden);
+  stream.hidden = input(stream.hidden);
   const Tensor& positions = inputs.position_ids;
   if (positions.defined() && positions.size(-1) != stream.hidden.size(1)) {
     fail("there are {} position_ids in a row for {} tokens.", positions.size(-1), stream.hidden.size(1));
@@ -115,26 +111,35 @@ const AttentionMask& QuantTextModelImpl::mask_for(int64_t layer, TextStream& str
   return stream.masks[window] = causal_mask(stream.hidden, request);
 }
 
-void QuantTextModelImpl::run_layer(int64_t layer, TextStream& stream) {
-  const PaddingScope padding(stream.real);
+void QuantTextModelImpl::add_visual_features(int64_t layer, TextStream& stream) const {
   const TextInputs& inputs = stream.inputs;
-  stream.hidden = layers.at(layer)->decode(stream.hidden, stream.rope, mask_for(layer, stream), inputs.cache);
-  if (layer < std::ssize(inputs.deepstack_visual_embeds)) {
-    if (!inputs.visual_pos_masks.defined()) fail("deepstack_visual_embeds need visual_pos_masks.");
-    stream.hidden =
-        add_visual_features(stream.hidden, inputs.visual_pos_masks, inputs.deepstack_visual_embeds[layer]);
-  }
+  if (layer >= std::ssize(inputs.deepstack_visual_embeds)) return;
+  if (!inputs.visual_pos_masks.defined()) fail("deepstack_visual_embeds need visual_pos_masks.");
+  const Tensor features = apply_transform(input.transform, inputs.deepstack_visual_embeds[layer].to(stream.hidden.options()));
+  stream.hidden = stream.hidden.index_put({inputs.visual_pos_masks.to(stream.hidden.device())}, features, /*accumulate=*/true);
+}
+
+Tensor QuantTextModelImpl::end(const TextStream& stream) {
+  const PaddingScope padding(stream.real);
+  return norm(apply_transform(inverse_transform(input.transform), stream.hidden));
+}
+
+bool QuantTextModelImpl::head_observes() {
+  return lm_head && (lm_head->layer()->input_site.observes() || lm_head->layer()->output_site.observes());
 }
 
 TextOutputs QuantTextModelImpl::decode(const TextInputs& inputs) {
   TextStream stream = begin(inputs);
+  const PaddingScope padding(stream.real);
   TextOutputs outputs;
   for (int64_t layer = 0; layer < config_.layers; ++layer) {
-    if (inputs.output_hidden_states) outputs.hidden_states.push_back(stream.hidden);
-    run_layer(layer, stream);
+    if (inputs.output_hidden_states) {
+      outputs.hidden_states.push_back(apply_transform(inverse_transform(input.transform), stream.hidden));
+    }
+    stream.hidden = layers[layer]->decode(stream.hidden, stream.rope, mask_for(layer, stream), inputs.cache);
+    add_visual_features(layer, stream);
   }
-  const PaddingScope padding(stream.real);
-  outputs.last_hidden_state = norm(stream.hidden);
+  outputs.last_hidden_state = end(stream);
   if (inputs.output_hidden_states) outputs.hidden_states.push_back(outputs.last_hidden_state);
   return outputs;
 }

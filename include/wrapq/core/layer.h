@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "wrapq/core/site.h"
@@ -19,9 +20,16 @@ class WRAPQ_API Layer {
 
   Layer(Kind kind, Tensor weight, Tensor bias = {});
 
-  /// The weight and bias to round, in float32. The bias may be undefined.
-  Tensor float_weight() const;
+  /// The weight and bias to round: in float32, and as steps have transformed them. The bias may be undefined.
+  Tensor float_weight(std::optional<at::Device> device = {}) const;
   Tensor float_bias() const;
+  /// The bias that goes with the rounded weight.
+  Tensor corrected_bias() const;
+  bool is_transformed() const { return !input_transform.empty() || !output_transform.empty(); }
+
+  /// Whether the outputs can be divided, a channel at a time, with no change to the codes.
+  bool can_divide_outputs() const;
+  void divide_outputs(const Tensor& factor);
 
   /// Shows `values`, this layer's weight, to its quantizer, with the room that the target's kernels need.
   void observe_weight(const Tensor& values);
@@ -47,6 +55,21 @@ class WRAPQ_API Layer {
   Site output_site{Role::other};
   /// Set by `prepare`.
   const Target* target = nullptr;
+
+  /// What has been done to a Linear's input, which its weight undoes, and what its weight does to its output.
+  Transform input_transform;
+  Transform output_transform;
+  /// Added to the bias, to make up for what is subtracted from the input.
+  Tensor bias_offset;
+  /// Added as well, while the weight is rounded.
+  Tensor bias_correction;
+
+  struct StandIn {
+    Tensor weight;
+    Tensor bias;
+  };
+  /// While calibration works on a Linear, what it computes with.
+  std::optional<StandIn> stand_in;
 
   /// Whether neighbouring codes must sum to at most 128, or a convolution's each be at most 64.
   bool bounds_codes() const;

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "wrapq/core/layer.h"
 #include "wrapq/core/recipe.h"
+#include "wrapq/core/stream.h"
 
 namespace wrapq {
 
@@ -22,6 +22,9 @@ struct Batch {
   std::vector<Tensor> args;
   TensorMap kwargs;
 };
+
+/// A batch that shares no memory with `batch`.
+WRAPQ_API Batch copy_of(const Batch& batch);
 
 /// Gives the next batch, or nothing at the end. It is read once.
 using BatchSource = std::function<std::optional<Batch>()>;
@@ -37,10 +40,31 @@ BatchSource batch_source(const Batches& batches) {
 /// Told of work done; `total` is 0 when unknown. It may throw to stop the work.
 using Progress = std::function<void(const std::string& stage, int64_t done, int64_t total)>;
 
-/// What `prepare` leaves in a model.
-struct Preparation {
+/// What one step decided for one place: a layer, the first layer of a group, or "model".
+struct StepNote {
+  std::string step;
+  std::string place;
+  bool applied = false;
+  std::string detail;
+  /// Without and with the step, on rows that it did not fit.
+  double error_before = 0;
+  double error_after = 0;
+};
+
+/// What `prepare` leaves in a model, and calibration adds to.
+struct WRAPQ_API Preparation {
+  /// Replaces the same step's earlier note on the same place.
+  void add_note(StepNote note);
+
   Recipe recipe;
   bool converted = false;
+  /// Whether the recipe's steps have run.
+  bool stepped = false;
+  std::vector<StepNote> notes;
+  /// A few calibration samples, to judge the result on.
+  std::vector<Batch> held_out;
+  /// Whether samples were so few that the steps had to fit those too.
+  bool held_out_was_fitted = false;
 };
 
 /// What algorithms need of a model, whichever framework runs it.
@@ -61,7 +85,21 @@ class WRAPQ_API Model {
   /// Calibration data of the model's own making; empty if it cannot make any.
   virtual std::vector<Batch> sample_data(const Progress& /*progress*/) { return {}; }
 
-  /// Null until prepared.
+  /// Its groups in the order in which they run. By default, those of `layers()` whose weights are not tied.
+  virtual std::vector<Group> groups();
+  /// Whether a stream runs only the group at hand, on its layers' stand-ins. By default it runs the whole model.
+  virtual bool is_sequential() const { return false; }
+  /// Starts `batch` on its way. A sequential model computes on `device`, and gives null for an empty batch.
+  virtual std::unique_ptr<Stream> open(const Batch& batch, at::Device device);
+  /// The samples in `batch`, without their padding, where the model can tell them apart.
+  virtual std::vector<Batch> split(const Batch& batch) { return {batch}; }
+  /// As much of a sample as a quick trial needs.
+  virtual Batch shortened(const Batch& sample) { return sample; }
+  virtual std::optional<ResidualStream> residual_stream() { return {}; }
+  /// Whatever but its weights decides what it computes.
+  virtual std::string describe() const { return {}; }
+
+/// Null until prepared.
   virtual std::shared_ptr<Preparation> preparation() = 0;
   virtual void set_preparation(std::shared_ptr<Preparation> preparation) = 0;
 };

@@ -28,7 +28,13 @@ class WRAPQ_API Quantizer {
   /// Forgets the data, the scales and the codes.
   void reset();
 
-  /// Fixes the scales from `range()`.
+  /// What it has observed, for `merge` in another process. Empty without data.
+  TensorMap state() const;
+  void merge(const TensorMap& state);
+
+  /// Chooses the scales, and drops the codes. Until `freeze`, tensors still pass unrounded.
+  void set_scaling(Scaling scaling);
+  /// Starts to round, with scales from `range()` unless they were set.
   void freeze();
   void freeze(Scaling scaling);
   bool frozen() const { return frozen_; }
@@ -54,6 +60,14 @@ class WRAPQ_API Quantizer {
   /// As `quantize_tensor` gives them.
   Tensor codes() const;
   Tensor dequantized(at::ScalarType dtype = at::kFloat) const;
+  /// Only some rows of a matrix.
+  Tensor dequantized_rows(const Tensor& rows, at::ScalarType dtype) const;
+  /// The codes as they are kept: as `pack_codes` gives them, if they have four bits or fewer.
+  const Tensor& packed_codes() const { return packed_; }
+  void set_packed_codes(Tensor packed, std::vector<int64_t> shape);
+  const std::vector<int64_t>& shape() const { return shape_; }
+  /// Divides each row of a rounded matrix by an entry of `factor`, through its scales.
+  void divide_rows(const Tensor& factor);
   /// Changes whenever the scales or the codes do.
   int64_t revision() const { return revision_; }
 

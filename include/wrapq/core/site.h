@@ -5,6 +5,7 @@
 #include <string>
 
 #include "wrapq/core/quantizer.h"
+#include "wrapq/core/transform.h"
 
 namespace wrapq {
 
@@ -24,8 +25,9 @@ enum class Role : std::uint8_t {
 struct WRAPQ_API Site {
   explicit Site(Role role, int64_t token_axis = 1) : role(role), token_axis(token_axis) {}
 
+  Tensor operator()(const Tensor& x) const { return pass(apply_transform(transform, x)); }
   /// Passes `x` through the thread's tap if it has one, else through the quantizer if there is one.
-  Tensor operator()(const Tensor& x) const;
+  Tensor pass(const Tensor& x) const;
   /// The same without the tap.
   Tensor quantize(const Tensor& x) const;
   bool observes() const { return quantizer && quantizer->observes(); }
@@ -43,6 +45,10 @@ struct WRAPQ_API Site {
   /// The whole dotted name, set by the model that holds it.
   std::string name;
   std::shared_ptr<Quantizer> quantizer;
+  /// Whether an override chose the spec, which steps then leave alone.
+  bool overridden = false;
+  /// What steps do to the tensor before it is rounded.
+  Transform transform;
 };
 
 /// While alive, takes over every site that this thread passes. Layers then avoid their fused paths.

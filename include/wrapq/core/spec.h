@@ -17,7 +17,7 @@ struct WRAPQ_API Spec {
   std::optional<Granularity> granularity;
   /// For channels. Unset: a weight's output channels, an activation's features.
   std::optional<int64_t> axis;
-  /// For groups. 0: the largest of 128, 64, 32 and 16 that divides the width.
+  /// For groups. 0: the largest of 64, 32 and 16 that divides the width.
   int64_t group_size = 0;
   /// Unset: asymmetric for unsigned integers, else symmetric.
   std::optional<bool> symmetric;
@@ -54,5 +54,9 @@ WRAPQ_API Tensor storable_group_scale(const Tensor& scale);
 
 /// Rounds `x` and back.
 WRAPQ_API Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling& scaling);
+
+/// Rounds `x` and back, with scales that cover its own extremes.
+WRAPQ_API Tensor round_on_own_range(const Tensor& x, const Spec& spec);
+inline double knob(const char* name, double usual) { const char* v = std::getenv(name); return v ? std::atof(v) : usual; }
 
 }  // namespace wrapq

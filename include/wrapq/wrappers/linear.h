@@ -22,13 +22,14 @@ class WRAPQ_API QuantLinearImpl : public WeightedWrapper {
 
   /// Makes layers that read one tensor share its quantizer. Call them through `project`.
   static void share_input(std::initializer_list<QuantLinearImpl*> readers);
-  /// Each reader's output, with `x` rounded once.
-  static std::vector<Tensor> project(const Tensor& x, std::initializer_list<QuantLinearImpl*> readers);
+  /// Each reader's output, with `input` rounded once.
+  static std::vector<Tensor> project(const Tensor& input, std::initializer_list<QuantLinearImpl*> readers);
 
  private:
   bool runs_on_integers(const Tensor& x) const;
   Tensor integer_product(const Tensor& codes, at::ScalarType dtype);
   Tensor float_product(const Tensor& x);
+  Tensor product_in_parts(const Tensor& x);
 };
 TORCH_MODULE(QuantLinear);
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "wrapq/core/checkpoint.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/pipeline.h"
 #include "wrapq/wrappers/wrapper.h"
@@ -63,6 +64,11 @@ auto as_model(const torch::nn::ModuleHolder<Module>& module) {
   return as_model(module.ptr());
 }
 
+/// A module's parameters and buffers, by name.
+WRAPQ_API TensorMap tensors_of(const torch::nn::Module& module);
+/// Gives each of a module's tensors that `values` names those values, in memory of its own.
+WRAPQ_API void assign_tensors(torch::nn::Module& module, const TensorMap& values);
+
 /// A module holder, or a shared pointer to a module.
 template <class Handle>
 concept ModuleHandle = requires(const Handle& handle) {
@@ -77,9 +83,9 @@ void prepare(const Handle& module, const Recipe& recipe) {
 
 /// `batches` is any range of tensors or of `Batch`es.
 template <ModuleHandle Handle, class Batches = std::vector<Batch>>
-void calibrate(const Handle& module, const Batches& batches, const Progress& progress = {}) {
+void calibrate(const Handle& module, const Batches& batches, const Progress& progress = {}, const CalibrateOptions& options = {}) {
   auto model = as_model(module);
-  calibrate(model, batch_source(batches), progress);
+  calibrate(model, batch_source(batches), progress, options);
 }
 
 template <ModuleHandle Handle>
@@ -98,6 +104,25 @@ template <ModuleHandle Handle>
 std::vector<std::shared_ptr<Quantizer>> quantizers(const Handle& module) {
   auto model = as_model(module);
   return quantizers(model);
+}
+
+template <ModuleHandle Handle>
+std::vector<StepNote> step_notes(const Handle& module) {
+  auto model = as_model(module);
+  return step_notes(model);
+}
+
+template <ModuleHandle Handle>
+void save(const Handle& module, const std::filesystem::path& folder) {
+  auto model = as_model(module);
+  save(model, folder, tensors_of(*module));
+}
+
+/// Makes the float `module` the converted one in `folder`, in place.
+template <ModuleHandle Handle>
+void load(const std::filesystem::path& folder, const Handle& module) {
+  auto model = as_model(module);
+  assign_tensors(*module.get(), load(folder, model));
 }
 
 }  // namespace wrapq

@@ -12,12 +12,12 @@ class WRAPQ_API QuantRMSNormImpl : public Wrapper {
   Tensor forward(const Tensor& x);
   const Tensor& weight() const { return weight_; }
 
+  Site gain{Role::gain};
   Site output{Role::other};
 
  private:
   Tensor weight_;
   double epsilon_;
-  Site gain_{Role::gain};
 };
 TORCH_MODULE(QuantRMSNorm);
 

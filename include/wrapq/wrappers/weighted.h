@@ -22,7 +22,7 @@ class WRAPQ_API WeightedWrapper : public Wrapper {
 
  protected:
   /// The ways in which a weight is kept ready.
-  enum class Form : std::uint8_t { values, codes, packed_for_gemm };
+  enum class Form : std::uint8_t { values, packed_for_gemm };
 
   /// Whether a call on `x` must be made of plain ops, for a tap or for gradients.
   bool needs_plain_ops(const Tensor& x) const;

@@ -15,7 +15,9 @@ class WRAPQ_API QuantAttentionImpl : public Wrapper {
 
   Tensor forward(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask = {},
                  KvCache* cache = nullptr);
-  /// Whether the scores must be a tensor of their own, and so need a mask that is one.
+  /// The input of `o_proj`.
+  Tensor attend(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask, KvCache* cache);
+/// Whether the scores must be a tensor of their own, and so need a mask that is one.
   bool needs_explicit_scores() const;
 
   QuantLinear q_proj;

@@ -16,6 +16,9 @@ class WRAPQ_API QuantDecoderLayerImpl : public Wrapper {
                  KvCache* cache = nullptr, const RopeTables& tables = {});
   /// The same on a mask and tables that are already quantized.
   Tensor decode(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask, KvCache* cache);
+  /// The residual stream after each half, given the input of that half's last projection.
+  Tensor add_attention(const Tensor& hidden, const Tensor& mixed);
+  Tensor add_mlp(const Tensor& hidden, const Tensor& expanded);
 
   QuantRMSNorm input_layernorm;
   QuantAttention self_attn;

@@ -13,6 +13,8 @@ class WRAPQ_API QuantMlpImpl : public Wrapper {
   QuantMlpImpl(const TextConfig& config, const Weights& weights);
 
   Tensor forward(const Tensor& hidden);
+  /// The input of `down_proj`.
+  Tensor expand(const Tensor& hidden);
 
   QuantLinear gate_proj;
   QuantLinear up_proj;

@@ -60,7 +60,13 @@ class WRAPQ_API QuantTextModelImpl : public Wrapper {
   TextOutputs decode(const TextInputs& inputs);
   /// `decode` in parts, to take many batches through one layer at a time.
   TextStream begin(const TextInputs& inputs);
-  void run_layer(int64_t layer, TextStream& stream);
+  const AttentionMask& mask_for(int64_t layer, TextStream& stream);
+  /// Adds the visual features that belong after `layer`, if there are any.
+  void add_visual_features(int64_t layer, TextStream& stream) const;
+  /// The last hidden state.
+  Tensor end(const TextStream& stream);
+  /// Whether a quantizer of the head's input or output is waiting for data.
+  bool head_observes();
 
   const TextConfig& config() const { return config_; }
   /// The dotted name of the module that holds `embed_tokens`, `layers` and `norm`.
@@ -73,13 +79,13 @@ class WRAPQ_API QuantTextModelImpl : public Wrapper {
   QuantRMSNorm norm{nullptr};
   /// Empty if the model has no head.
   QuantLinear lm_head{nullptr};
+  /// Where the residual stream begins. Its transform is undone wherever hidden states come out.
+  Site input{Role::other};
 
  private:
-  const AttentionMask& mask_for(int64_t layer, TextStream& stream);
 
   TextConfig config_;
   std::string prefix_;
-  Site input_{Role::other};
 };
 
 class WRAPQ_API QuantTextModel : public torch::nn::ModuleHolder<QuantTextModelImpl> {
@@ -109,6 +115,13 @@ class WRAPQ_API DecoderModel : public ModuleModel {
 
   void observe(const Batch& batch) override;
   std::vector<Batch> sample_data(const Progress& progress) override;
+  std::vector<Group> groups() override;
+  bool is_sequential() const override { return true; }
+  std::unique_ptr<Stream> open(const Batch& batch, at::Device device) override;
+  std::vector<Batch> split(const Batch& batch) override;
+  Batch shortened(const Batch& sample) override;
+  std::optional<ResidualStream> residual_stream() override;
+  std::string describe() const override;
   QuantTextModelImpl& text() const { return *model_; }
 
   SamplingOptions sampling;

@@ -1,5 +1,3 @@
-#include "wrapq/core/pipeline.h"
-
 #include <c10/core/GradMode.h>
 #include <c10/util/Exception.h>
 
@@ -8,39 +6,11 @@
 #include <set>
 
 #include "core/names.h"
+#include "core/stages.h"
+#include "wrapq/core/pipeline.h"
 
 namespace wrapq {
 namespace {
-
-Preparation& open_preparation(Model& model, std::string_view verb) {
-  const auto preparation = model.preparation();
-  if (!preparation) fail("{}: the model is not prepared. Call prepare first.", verb);
-  if (preparation->converted)
-    fail("{}: the model is already converted. Prepare the float model again.", verb);
-  return *preparation;
-}
-
-std::vector<Site*> observing_sites(Model& model) {
-  std::vector<Site*> sites = model.sites();
-  std::erase_if(sites, [](const Site* site) { return site->is_constant() || !site->observes(); });
-  return sites;
-}
-
-void observe_batches(Model& model, const BatchSource& data, int64_t total, const Progress& progress) {
-  const std::vector<Site*> sites = observing_sites(model);
-  int64_t count = 0;
-  while (const std::optional<Batch> batch = data()) {
-    try {
-      model.observe(*batch);
-      for (const Site* site : sites) site->quantizer->check_finite();
-    } catch (const Error& error) {
-      fail("calibrate: batch {}: {}", count, error.what());
-    }
-    ++count;
-    if (progress) progress("calibrating", count, total);
-  }
-  if (count == 0) fail("calibrate: the data holds no batch. A generator can be read only once.");
-}
 
 /// Disables the quantizers that saw nothing, and returns the names of their modules.
 std::vector<std::string> freeze_activations(Model& model) {
@@ -65,9 +35,10 @@ std::vector<std::string> freeze_activations(Model& model) {
 void round_gains(Model& model) {
   for (const Site* site : model.sites()) {
     if (site->constant == nullptr || !site->quantizer || site->quantizer->frozen()) continue;
-    site->quantizer->observe(*site->constant);
+    const Tensor gain = apply_transform(site->transform, site->constant->to(at::kFloat));
+    site->quantizer->observe(gain);
     site->quantizer->freeze();
-    site->quantizer->set_codes(site->quantizer->quantize(*site->constant));
+    site->quantizer->set_codes(site->quantizer->quantize(gain));
   }
 }
 
@@ -80,10 +51,13 @@ void round_weights(Model& model, const Progress& progress) {
   for (Layer* layer : layers) {
     Quantizer& quantizer = *layer->weight_site.quantizer;
     if (quantizer.has_codes()) {
-      layer->mark_rounded();
+      quantizer.freeze();
+      if (readers.count(&quantizer) > 1) layer->mark_rounded();
     } else {
+      // The kernels read half types too, and a large table would not fit in float32.
+      const bool as_stored = layer->weight_site.role == Role::table && !layer->is_transformed();
+      const Tensor values = as_stored ? layer->weight : layer->float_weight();
       // A tied weight must suit every layer that reads it.
-      const Tensor values = layer->float_weight();
       const auto [first, last] = readers.equal_range(&quantizer);
       for (auto reader = first; reader != last; ++reader) reader->second->observe_weight(values);
       quantizer.freeze();
@@ -104,22 +78,17 @@ std::vector<std::shared_ptr<Quantizer>> quantizers(Model& model) {
   return result;
 }
 
-bool needs_data(Model& model) { return !observing_sites(model).empty(); }
-
-void calibrate(Model& model, const BatchSource& data, const Progress& progress) {
-  open_preparation(model, "calibrate");
-  if (!needs_data(model)) return;
-  const c10::NoGradGuard no_gradients;
-  if (data) return observe_batches(model, data, 0, progress);
-  const std::vector<Batch> sampled = model.sample_data(progress);
-  if (sampled.empty())
-    fail("calibrate: no data was given, and only a language model with a head can make its own.");
-  observe_batches(model, batch_source(sampled), std::ssize(sampled), progress);
+std::vector<StepNote> step_notes(Model& model) {
+  return model.preparation() ? model.preparation()->notes : std::vector<StepNote>();
 }
 
 void convert(Model& model, const Progress& progress) {
   Preparation& preparation = open_preparation(model, "convert");
   const c10::NoGradGuard no_gradients;
+  if (has_steps_to_run(model)) {
+    fail("convert: the recipe's steps have not run, since the model has seen no calibration data through calibrate. "
+         "Call calibrate first, or prepare with steps=[].");
+  }
   const auto all = quantizers(model);
   if (needs_data(model) &&
       std::none_of(all.begin(), all.end(), [](const auto& q) { return q->has_data(); })) {
@@ -128,12 +97,15 @@ void convert(Model& model, const Progress& progress) {
         "first.");
   }
   for (const auto& quantizer : all) quantizer->check_finite();
-  const std::vector<std::string> unreached = freeze_activations(model);
+  std::vector<std::string> unreached = freeze_activations(model);
+  for (const StepNote& note : preparation.notes) {
+    if (note.step == kUnreachedNote && std::ranges::count(unreached, note.place) == 0) unreached.push_back(note.place);
+  }
   round_gains(model);
   round_weights(model, progress);
   preparation.converted = true;
   if (!unreached.empty()) {
-    TORCH_WARN("convert: no calibration batch reached these layers, so their activations stay in float: ",
+    TORCH_WARN("convert: no calibration batch reached these layers, so their weights are rounded plainly and their activations stay in float: ",
                some_names(unreached));
   }
 }

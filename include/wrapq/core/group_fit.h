@@ -1,0 +1,129 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "wrapq/core/model.h"
+#include "wrapq/core/peers.h"
+
+namespace wrapq {
+
+/// What a pass of its own over a tensor costs, in multiply-adds for each element.
+inline constexpr double kOperationsInPass = 8;
+
+/// The factor by which a change must lower the error if it adds this fraction to the operations at inference.
+/// Twice the operations must buy as much as one more bit would.
+inline double price_of(double added_fraction) { return std::pow(1 + added_fraction, knob("PRICE", 2)); }
+
+/// What is done to a group's input before it is rounded: mix((x - centre) / factor). Any part may be undefined.
+struct WRAPQ_API Conditioning {
+  Transform transform() const;
+
+  Tensor centre;
+  Tensor factor;
+  /// An orthogonal matrix, applied to each block of channels.
+  Tensor mix;
+};
+
+/// Some rows of a group's input, from the model as rounded so far.
+struct Rows {
+  Tensor input;
+  /// Where that differs from the float model: what the float model's group read...
+  Tensor float_input;
+  /// ...or, for a writer of the residual stream, the output that would restore the float model's stream.
+  Tensor wanted_output;
+  /// For a writer, the norm of the stream after it, [rows].
+  Tensor residual_norm;
+};
+
+/// Calls its argument with each share of the rows.
+using RowSource = std::function<void(const std::function<void(const Rows&)>&)>;
+
+/// Of each channel of the plain input.
+struct ChannelStatistics {
+  Tensor low;
+  Tensor high;
+  Tensor mean;
+  Tensor mean_square;
+};
+
+/// Means over the fitted rows, for the conditioned input x and the miss m: the wanted output less the float
+/// weight's. Rows far larger than the rest count for less.
+struct Moments {
+  /// x'x, [in, in].
+  Tensor hessian;
+  /// x'm, [in, out]. Undefined where nothing before the group is rounded, so that m is zero.
+  Tensor pull;
+  Tensor mean_input;
+  Tensor mean_miss;
+  double rows = 0;
+};
+
+/// One group as steps see it. They fit on some rows, and their errors are measured on others.
+/// An error is the output's squared error as a fraction of its energy.
+class WRAPQ_API GroupFit {
+ public:
+  GroupFit(Model& model, const Group& group, RowSource fitted, const Rows& held_out, Peers& peers,
+           at::Device device);
+
+  const Group& group() const { return group_; }
+  const Recipe& recipe() const { return preparation_.recipe; }
+  /// Whether any row was fitted and any held out. Steps are not shown a group that has none.
+  bool has_rows() const { return statistics_.mean.defined() && held_out_.input.defined(); }
+  const ChannelStatistics& statistics() const { return statistics_; }
+  /// The float weights of all its layers, [out, in]; conditioned once that is settled.
+  const Tensor& weight() const { return weight_; }
+  /// The rows of `weight()` that are the layer's, first and end.
+  std::pair<int64_t, int64_t> rows_of(const Layer& layer) const;
+  /// Records a decision, in place of the same step's earlier one on the same place.
+  void note(StepNote note);
+
+  /// The spec of the input, and that of the first quantized weight. Null for what stays in float.
+  const Spec* input_spec() const;
+  const Spec* weight_spec() const;
+  /// The error under plain rounding with this conditioning, judged on some of the outputs.
+  double error(const Conditioning& candidate, bool round_weights = true) const;
+  /// The factor by which a conditioning must lower the error to pay for its operations at inference.
+  double price(const Conditioning& candidate) const;
+  /// Steps of the phase `conditioning` choose this.
+  Conditioning conditioning;
+  /// Puts the conditioning into the model. The rest is for the steps that follow.
+  void settle();
+
+  const Moments& moments();
+  /// The layer's weight as it is rounded now: plainly, unless a step has done better.
+  Tensor rounded(Layer& layer);
+  /// The error with `values` for the layer's weight, and `offset`, if given, added to its output.
+  double error(const Layer& layer, const Tensor& values, const Tensor& offset = {});
+  /// Makes `values`, which lie on the grid of `scaling`, the layer's rounded weight.
+  void set_rounded(Layer& layer, const Tensor& values, const Scaling& scaling);
+
+ private:
+  void summarize();
+  Tensor miss(const Rows& rows, const Tensor& conditioned) const;
+
+  Preparation& preparation_;
+  const Group& group_;
+  RowSource fitted_;
+  Peers& peers_;
+  Tensor weight_;
+  Tensor bias_;
+  ChannelStatistics statistics_;
+  /// The rows most likely to set the input's range, however it is conditioned.
+  Tensor extremes_;
+  Rows held_out_;
+  Tensor held_out_weights_;
+  /// A few rows of the input and of the weight, on which conditionings are tried, and their product.
+  struct Probe {
+    Tensor input, row_weights, weight, output;
+  } probe_;
+  Transform settled_;
+  std::optional<Moments> moments_;
+  struct Judge {
+    Tensor input, miss, energy;
+  } judge_;
+};
+
+}  // namespace wrapq

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "wrapq/core/layer.h"
+
+namespace wrapq {
+
+/// The Linear layers that read one tensor.
+struct Group {
+  const std::string& name() const { return layers.front()->name; }
+
+  std::vector<Layer*> layers;
+  /// Its one layer's output is added to the residual stream.
+  bool writes_residual = false;
+  /// Moves a division of the input's channels into whatever makes the input. Empty if nothing can take it.
+  std::function<void(const Tensor& factor)> fold;
+  /// Gives channels that `fold` cannot tell apart their largest value. Empty if there are none.
+  std::function<Tensor(const Tensor& values)> tie;
+};
+
+/// One sample on its way through a model, a group at a time and in order.
+class WRAPQ_API Stream {
+ public:
+  virtual ~Stream() = default;
+
+  /// What the group reads, as [rows, in], before its own site. Undefined if the sample never reaches it.
+  /// The stream may keep `budget` bytes to spare itself work.
+  virtual Tensor input(size_t group, int64_t budget) = 0;
+  /// Moves past the group, whose layers and those of the one before may be needed.
+  virtual void advance(size_t group) = 0;
+  /// Runs whatever else the quantizers need to see.
+  virtual void finish() = 0;
+  /// The residual stream as [rows, width], where the model has one.
+  virtual Tensor residual() const { return {}; }
+};
+
+/// What must change together when a decoder's residual stream or its heads are rotated.
+struct ResidualStream {
+  /// Attention or an MLP.
+  struct Branch {
+    Site* gain = nullptr;
+    std::vector<Layer*> readers;
+    Layer* writer = nullptr;
+  };
+  struct Heads {
+    Layer* values = nullptr;
+    Layer* output = nullptr;
+    Site* queries = nullptr;
+    Site* keys = nullptr;
+    int64_t width = 0;
+  };
+
+  /// The model undoes this site's transform wherever the stream comes out.
+  Site* entry = nullptr;
+  std::vector<Branch> branches;
+  std::vector<Heads> heads;
+};
+
+}  // namespace wrapq

@@ -1,0 +1,151 @@
+#include <ATen/Context.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+#include "core/digest.h"
+#include "core/fitting.h"
+#include "core/samples.h"
+#include "core/stages.h"
+#include "core/state.h"
+
+namespace wrapq {
+namespace {
+
+constexpr const char* kNoBatches = "calibrate: the data holds no batch. A generator can be read only once.";
+
+std::vector<std::shared_ptr<Quantizer>> observing_quantizers(Model& model) {
+  std::vector<std::shared_ptr<Quantizer>> result;
+  for (const Site* site : observing_sites(model)) {
+    if (site->quantizer->name() == site->name) result.push_back(site->quantizer);
+  }
+  return result;
+}
+
+/// Runs `work` for one batch, and names the batch in its errors.
+void for_batch(size_t index, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    fail("calibrate: batch {}: {}", index, error.what());
+  }
+}
+
+void observe_batches(Model& model, const BatchSource& data, int64_t total, const Progress& progress) {
+  const auto watching = observing_quantizers(model);
+  int64_t count = 0;
+  while (const std::optional<Batch> batch = data()) {
+    for_batch(count, [&] {
+      model.observe(*batch);
+      for (const auto& quantizer : watching) quantizer->check_finite();
+    });
+    if (progress) progress("calibrating", count + 1, total);
+    ++count;
+  }
+  if (count == 0) fail(kNoBatches);
+}
+
+/// Takes all batches through one layer at a time, so that each weight is made once and then dropped.
+void observe_by_layer(Model& model, const std::vector<Batch>& batches, at::Device device, const Progress& progress) {
+  std::vector<std::unique_ptr<Stream>> streams(batches.size());
+  for (size_t i = 0; i < batches.size(); ++i) for_batch(i, [&] { streams[i] = model.open(batches[i], device); });
+  std::erase(streams, nullptr);
+  const std::vector<Group> groups = model.groups();
+  StandIns stand_ins;
+  for (size_t index = 0; index < groups.size(); ++index) {
+    stand_ins.enter(groups[index], device);
+    for (size_t i = 0; i < streams.size(); ++i) for_batch(i, [&] { streams[i]->advance(index); });
+    if (progress) progress("calibrating", static_cast<int64_t>(index) + 1, std::ssize(groups));
+  }
+  for (size_t i = 0; i < streams.size(); ++i) for_batch(i, [&] { streams[i]->finish(); });
+}
+
+/// Runs `observe`, and then gives every process's quantizers what all have seen.
+void observe_together(Model& model, Peers& peers, const std::function<void()>& observe) {
+  if (peers.size() == 1) return observe();
+  const auto watching = observing_quantizers(model);
+  std::vector<TensorMap> earlier;
+  for (const auto& quantizer : watching) {
+    earlier.push_back(quantizer->state());
+    quantizer->reset();
+  }
+  observe();
+  for (size_t i = 0; i < watching.size(); ++i) {
+    const std::vector<TensorMap> states = peers.gather(watching[i]->state());
+    watching[i]->reset();
+    watching[i]->merge(earlier[i]);
+    for (const TensorMap& state : states) watching[i]->merge(state);
+  }
+}
+
+at::Device device_for(Model& model, const CalibrateOptions& options) {
+  const std::vector<Layer*> layers = model.layers();
+  const at::Device own = layers.empty() ? at::kCPU : layers.front()->weight.device();
+  if (!model.is_sequential()) return own;
+  return options.device.value_or(own.is_cpu() && at::getNumGPUs() > 0 ? at::Device(at::kCUDA) : own);
+}
+
+/// The part of calibration that needs all batches at hand: steps, or a share for each process.
+void calibrate_at_once(Model& model, const std::vector<Batch>& batches, const Progress& progress,
+                       const CalibrateOptions& options) {
+  Peers alone;
+  Peers& peers = options.peers ? *options.peers : alone;
+  const at::Device device = device_for(model, options);
+  Digest digest;
+  if (peers.size() > 1 || options.resume) digest.add(batches);
+  // Processes that were given the same data share it out. Otherwise each has its own share already.
+  const auto digests = peers.gather({{"digest", at::scalar_tensor(digest.value(), at::kLong)}});
+  const bool shared = std::ranges::all_of(digests, [&](const TensorMap& theirs) { return theirs.at("digest").item<int64_t>() == digest.value(); });
+  if (shared && batches.empty()) fail(kNoBatches);
+
+  std::optional<Fitting> fitting;
+  if (has_steps_to_run(model)) {
+    for (const auto& quantizer : quantizers(model)) quantizer->reset();
+    fitting.emplace(model, batches, shared, peers, device, progress).run(options.resume, digest.value());
+  }
+  const std::vector<Batch> own = shared ? share_of(batches, peers) : batches;
+  observe_together(model, peers, [&] {
+    if (own.empty() || observing_sites(model).empty()) return;
+    if (fitting && model.is_sequential()) return observe_by_layer(model, own, device, progress);
+    observe_batches(model, batch_source(own), std::ssize(own), progress);
+  });
+  if (fitting) fitting->tune();
+  model.preparation()->stepped = true;
+}
+
+}  // namespace
+
+bool needs_data(Model& model) { return has_steps_to_run(model) || !observing_sites(model).empty(); }
+
+void calibrate(Model& model, const BatchSource& data, const Progress& progress, const CalibrateOptions& options) {
+  Preparation& preparation = open_preparation(model, "calibrate");
+  if (!needs_data(model)) return;
+  // Steps leave tensors in the model that a later backward pass may need.
+  const c10::InferenceMode ordinary_tensors(false);
+  const c10::NoGradGuard no_gradients;
+  const bool has_steps = has_steps_to_run(model);
+  const bool at_once = has_steps || (options.peers && options.peers->size() > 1);
+  if (data && !at_once) return observe_batches(model, data, 0, progress);
+
+  std::vector<Batch> batches;
+  if (data) {
+    // Copies, since a loader may fill the same buffer again.
+    while (const std::optional<Batch> batch = data()) batches.push_back(copy_of(*batch));
+  } else {
+    batches = model.sample_data(progress);
+    if (batches.empty()) fail("calibrate: no data was given, and only a language model with a head can make its own.");
+  }
+  if (!has_steps) return calibrate_at_once(model, batches, progress, options);
+  const State before = capture_state(model.sites(), model.layers());
+  try {
+    calibrate_at_once(model, batches, progress, options);
+  } catch (...) {
+    restore_state(model, before);
+    preparation.notes.clear();
+    throw;
+  }
+}
+
+}  // namespace wrapq

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "wrapq/core/pipeline.h"
+#include "wrapq/core/step.h"
+
+namespace wrapq {
+
+/// Runs a recipe's steps on a model.
+class Fitting {
+ public:
+  /// If `shared`, every process has these same batches and takes its part of them.
+  Fitting(Model& model, const std::vector<Batch>& batches, bool shared, Peers& peers, at::Device device,
+          const Progress& progress);
+
+  /// Everything that comes before the ranges. `journal` is as `CalibrateOptions::resume`.
+  void run(const std::optional<std::filesystem::path>& journal, int64_t data_digest);
+  /// What comes after them.
+  void tune();
+
+ private:
+  bool needs_two_streams() const;
+  int64_t journal_key(int64_t data_digest) const;
+  void condition(GroupFit& fit) const;
+  void fit_group(GroupFit& fit, bool two_streams) const;
+
+  ModelFit fit_;
+  std::vector<std::shared_ptr<Step>> steps_;
+  at::Device device_;
+  const Progress& progress_;
+  bool by_rows_ = false;
+};
+
+/// Every `size`-th of `items` from `rank` on.
+template <class Item>
+std::vector<Item> share_of(const std::vector<Item>& items, const Peers& peers) {
+  std::vector<Item> share;
+  for (int64_t i = peers.rank(); i < std::ssize(items); i += peers.size()) share.push_back(items[i]);
+  return share;
+}
+
+}  // namespace wrapq

@@ -1,0 +1,114 @@
+#include "wrapq/core/model.h"
+
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+#include <map>
+
+namespace wrapq {
+namespace {
+
+/// Keeps what groups read, from one of them on, for as many as fit in a budget.
+class InputCapture : public Tap {
+ public:
+  InputCapture(const std::vector<Group>& groups, size_t first, int64_t budget) : end(groups.size()), first_(first), budget_(budget) {
+    for (size_t i = first; i < groups.size(); ++i) indices_[&groups[i].layers.front()->input_site] = i;
+  }
+
+  Tensor visit(const Site& site, const Tensor& x) override {
+    const auto found = indices_.find(&site);
+    if (found == indices_.end() || found->second >= end || x.numel() == 0) return x;
+    // A copy, since the model may go on to change `x` in place.
+    const Tensor rows = PaddingScope::strip(x, site.token_axis).reshape({-1, x.size(-1)}).to(at::kFloat, false, true);
+    Tensor& kept = inputs[found->second];
+    kept = kept.defined() ? at::cat({kept, rows}) : rows;
+    budget_ -= static_cast<int64_t>(rows.nbytes());
+    while (budget_ < 0 && inputs.rbegin()->first > first_) {
+      end = inputs.rbegin()->first;
+      budget_ += static_cast<int64_t>(inputs.rbegin()->second.nbytes());
+      inputs.erase(end);
+      if (inputs.empty()) break;
+    }
+    return x;
+  }
+
+  std::map<size_t, Tensor> inputs;
+  /// Groups from here on were dropped.
+  size_t end;
+
+ private:
+  size_t first_;
+  int64_t budget_;
+  std::map<const Site*, size_t> indices_;
+};
+
+/// For a model that knows no finer cut: runs all of it, and keeps the inputs of the next few groups.
+class WholeModelStream : public Stream {
+ public:
+  WholeModelStream(Model& model, Batch batch) : model_(model), batch_(std::move(batch)) {}
+
+  Tensor input(size_t group, int64_t budget) override {
+    if (group >= end_) {
+      InputCapture capture(model_.groups(), group, budget);
+      model_.run(batch_);
+      inputs_ = std::move(capture.inputs);
+      end_ = capture.end;
+    }
+    Tensor rows = inputs_[group];
+    if (rows.defined() && static_cast<int64_t>(rows.nbytes()) > budget) {
+      inputs_.clear();
+      end_ = 0;
+    }
+    return rows;
+  }
+
+  void advance(size_t group) override { inputs_.erase(group); }
+  void finish() override { model_.observe(batch_); }
+
+ private:
+  Model& model_;
+  Batch batch_;
+  std::map<size_t, Tensor> inputs_;
+  size_t end_ = 0;
+};
+
+}  // namespace
+
+std::vector<Group> Model::groups() {
+  std::map<const void*, int> uses;
+  for (const Layer* layer : layers()) ++uses[layer->weight.unsafeGetTensorImpl()];
+  std::map<const Site*, size_t> indices;
+  std::vector<Group> result;
+  for (Layer* layer : layers()) {
+    if (layer->kind != Layer::Kind::linear) continue;
+    const Site* tensor = layer->input_site.leader != nullptr ? layer->input_site.leader : &layer->input_site;
+    const auto [entry, is_new] = indices.try_emplace(tensor, result.size());
+    if (is_new) result.emplace_back();
+    result[entry->second].layers.push_back(layer);
+  }
+  // A tied weight cannot follow the input of one of its readers.
+  std::erase_if(result, [&](const Group& group) {
+    return std::ranges::any_of(group.layers, [&](const Layer* layer) { return uses[layer->weight.unsafeGetTensorImpl()] > 1; });
+  });
+  return result;
+}
+
+std::unique_ptr<Stream> Model::open(const Batch& batch, at::Device /*device*/) {
+  return std::make_unique<WholeModelStream>(*this, batch);
+}
+
+Batch copy_of(const Batch& batch) {
+  Batch copy = batch;
+  for (Tensor& tensor : copy.args) tensor = tensor.defined() ? tensor.detach().clone() : tensor;
+  for (auto& [name, tensor] : copy.kwargs) tensor = tensor.defined() ? tensor.detach().clone() : tensor;
+  return copy;
+}
+
+void Preparation::add_note(StepNote note) {
+  const auto earlier = std::find_if(notes.rbegin(), notes.rend(), [&](const StepNote& other) {
+    return other.step == note.step && other.place == note.place;
+  });
+  (earlier != notes.rend() ? *earlier : notes.emplace_back()) = std::move(note);
+}
+
+}  // namespace wrapq

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "wrapq/core/group_fit.h"
+
+namespace wrapq {
+
+inline constexpr std::array<std::pair<const char*, Tensor Rows::*>, 4> kRowFields{{
+    {"input", &Rows::input},
+    {"float_input", &Rows::float_input},
+    {"wanted_output", &Rows::wanted_output},
+    {"residual_norm", &Rows::residual_norm},
+}};
+
+Rows join_rows(const std::vector<Rows>& parts);
+/// The rows at `indices`.
+Rows select_rows(const Rows& rows, const Tensor& indices);
+/// At most `count` indices below `size`, evenly spread.
+Tensor spread_indices(int64_t size, int64_t count, at::Device device);
+/// Every process's rows.
+Rows gather_rows(const Rows& own, Peers& peers, at::Device device);
+
+/// How much each row counts, [rows, 1]. A language model's first token can be a thousand times as large as
+/// the rest. Its error matters relative to that, and at full weight it would be all that a fit sees.
+Tensor row_weights(const Rows& rows);
+
+/// Adds a'b to `sum`, for [rows, m] and [rows, n].
+void add_product(Tensor& sum, const Tensor& a, const Tensor& b);
+
+}  // namespace wrapq

@@ -1,0 +1,143 @@
+#include "core/samples.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/linalg_vector_norm.h>
+
+#include "core/rows.h"
+#include "wrapq/core/error.h"
+#include "wrapq/core/pipeline.h"
+
+namespace wrapq {
+namespace {
+
+/// What all streams together may keep of a group's inputs. Past it, they compute them again.
+constexpr int64_t kKeptInputBytes = int64_t{256} << 20;
+/// Enough rows for a product to run at full speed, and few enough to stay in cache.
+constexpr int64_t kRowsInShare = 1024;
+constexpr int64_t kHeldOutRowsOfSample = 512;
+constexpr int64_t kHeldOutRowPeriod = 8;
+
+Tensor on_device(const Tensor& tensor, at::Device device) { return tensor.defined() ? tensor.detach().to(device) : tensor; }
+
+}  // namespace
+
+StandIns::~StandIns() {
+  for (const auto* entries : {&previous_, &latest_}) {
+    for (const Entry& entry : *entries) entry.layer->stand_in.reset();
+  }
+}
+
+void StandIns::enter(const Group& group, at::Device device) {
+  for (const Entry& entry : previous_) entry.layer->stand_in.reset();
+  previous_ = std::exchange(latest_, {});
+  for (Layer* layer : group.layers) {
+    layer->stand_in = {layer->float_weight(device).detach(), on_device(layer->float_bias(), device)};
+    latest_.push_back({layer, *layer->stand_in, *layer->stand_in});
+  }
+}
+
+void StandIns::update(const Tensor& weight, bool rounded) {
+  int64_t first = 0;
+  for (Entry& entry : latest_) {
+    const Layer& layer = *entry.layer;
+    entry.exact = {weight.narrow(0, first, layer.weight.size(0)), on_device(layer.float_bias(), weight.device())};
+    first += layer.weight.size(0);
+    const Quantizer* quantizer = layer.weight_site.quantizer.get();
+    entry.rounded = !rounded || quantizer == nullptr || !quantizer->has_codes()
+                        ? entry.exact
+                        : Layer::StandIn{quantizer->dequantized().to(weight.device()), on_device(layer.corrected_bias(), weight.device())};
+  }
+}
+
+void StandIns::choose(bool rounded) {
+  for (const auto* entries : {&previous_, &latest_}) {
+    for (const Entry& entry : *entries) entry.layer->stand_in = rounded ? entry.rounded : entry.exact;
+  }
+}
+
+Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out, bool by_rows,
+                 bool two_streams, at::Device device)
+    : quantizers_(quantizers(model)), sequential_(model.is_sequential()), by_rows_(by_rows), two_streams_(two_streams), device_(device) {
+  const DisabledScope unobserved(quantizers_);
+  for (const auto* batches : {&fitted, &held_out}) {
+    for (const Batch& batch : *batches) {
+      samples_.push_back({model.open(batch, device), two_streams ? model.open(batch, device) : nullptr, batches == &held_out});
+    }
+  }
+}
+
+void Samples::enter(size_t index, const Group& group) {
+  index_ = index;
+  group_ = &group;
+  if (!sequential_) return;
+  stand_ins_.enter(group, device_);
+  if (two_streams_ && group.writes_residual) {
+    // The float stream goes ahead, to show the group where the rounded one should arrive.
+    const DisabledScope unobserved(quantizers_);
+    stand_ins_.choose(false);
+    for (const Sample& sample : samples_) sample.float_stream->advance(index);
+  }
+  stand_ins_.choose(true);
+}
+
+Rows Samples::rows(Sample& sample, bool held_out) {
+  const DisabledScope unobserved(quantizers_);
+  const int64_t budget = kKeptInputBytes / std::ssize(samples_);
+  Rows result{sample.stream->input(index_, budget)};
+  if (!result.input.defined()) return result;
+  if (!(min_max(result.input).high.item<float>() < INFINITY)) {
+    fail("calibrate: the data gives NaN or infinity at '{}', and steps need finite values. Drop that data, or load "
+         "the model in float32.", group_->layers.front()->input_site.name);
+  }
+  if (group_->writes_residual) {
+    const Tensor residual = (two_streams_ ? sample.float_stream : sample.stream)->residual();
+    result.residual_norm = at::linalg_vector_norm(residual, 2, {1});
+    if (two_streams_) result.wanted_output = residual - sample.stream->residual();
+  } else if (two_streams_) {
+    result.float_input = sample.float_stream->input(index_, 0);
+  }
+  const int64_t count = result.input.size(0);
+  if (!by_rows_ || count == 1) return result;
+  const Tensor marked = (count - 1 - at::arange(count, result.input.options().dtype(at::kLong))) % kHeldOutRowPeriod == 0;
+  return select_rows(result, (marked == held_out).nonzero().flatten());
+}
+
+RowSource Samples::fitted() {
+  return [this](const std::function<void(const Rows&)>& use) {
+    std::vector<Rows> share;
+    int64_t count = 0;
+    for (Sample& sample : samples_) {
+      if (Rows part = sample.is_held_out ? Rows{} : rows(sample, false); part.input.defined()) {
+        count += part.input.size(0);
+        share.push_back(std::move(part));
+      }
+      if (count < kRowsInShare && (count == 0 || &sample != &samples_.back())) continue;
+      use(join_rows(std::exchange(share, {})));
+      count = 0;
+    }
+  };
+}
+
+Rows Samples::held_out() {
+  std::vector<Rows> parts;
+  for (Sample& sample : samples_) {
+    const Rows part = by_rows_ || sample.is_held_out ? rows(sample, true) : Rows{};
+    if (!part.input.defined()) continue;
+    parts.push_back(select_rows(part, spread_indices(part.input.size(0), kHeldOutRowsOfSample, part.input.device())));
+  }
+  return join_rows(parts);
+}
+
+void Samples::leave(const Tensor& weight) {
+  const DisabledScope unobserved(quantizers_);
+  if (sequential_) stand_ins_.update(weight, two_streams_);
+  stand_ins_.choose(false);
+  for (const Sample& sample : samples_) {
+    if (two_streams_ && !group_->writes_residual) sample.float_stream->advance(index_);
+  }
+  stand_ins_.choose(true);
+  for (const Sample& sample : samples_) sample.stream->advance(index_);
+}
+
+}  // namespace wrapq

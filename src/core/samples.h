@@ -1,0 +1,72 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "wrapq/core/group_fit.h"
+
+namespace wrapq {
+
+/// While alive, lets a sequential model's streams run the latest two groups on weights that are made once.
+class StandIns {
+ public:
+  StandIns() = default;
+  StandIns(const StandIns&) = delete;
+  StandIns& operator=(const StandIns&) = delete;
+  ~StandIns();
+
+  /// Adds the group with its float weights, and drops the one before the last.
+  void enter(const Group& group, at::Device device);
+  /// Takes the latest group's weights anew: `weight` in float, and from its quantizers if `rounded`.
+  void update(const Tensor& weight, bool rounded);
+  /// Makes the layers run on their rounded weights, or on the float ones.
+  void choose(bool rounded);
+
+ private:
+  struct Entry {
+    Layer* layer = nullptr;
+    Layer::StandIn exact;
+    Layer::StandIn rounded;
+  };
+  std::vector<Entry> previous_;
+  std::vector<Entry> latest_;
+};
+
+/// The samples that steps learn from, each on its way through the model.
+///
+/// With `two_streams` each also goes through the float model, so that a group can make up for the rounding
+/// of those before it.
+class Samples {
+ public:
+  /// With no `held_out` samples, some rows of each fitted one are held out instead.
+  Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out, bool by_rows,
+          bool two_streams, at::Device device);
+
+  /// Brings the samples to the group.
+  void enter(size_t index, const Group& group);
+  RowSource fitted();
+  Rows held_out();
+  /// Moves past the group, whose float weight is now `weight`.
+  void leave(const Tensor& weight);
+
+ private:
+  struct Sample {
+    std::unique_ptr<Stream> stream;
+    /// Null without two streams.
+    std::unique_ptr<Stream> float_stream;
+    bool is_held_out = false;
+  };
+  Rows rows(Sample& sample, bool held_out);
+
+  std::vector<std::shared_ptr<Quantizer>> quantizers_;
+  bool sequential_;
+  bool by_rows_;
+  bool two_streams_;
+  at::Device device_;
+  std::vector<Sample> samples_;
+  StandIns stand_ins_;
+  size_t index_ = 0;
+  const Group* group_ = nullptr;
+};
+
+}  // namespace wrapq

@@ -1,0 +1,74 @@
+#include "wrapq/core/transform.h"
+
+#include <ATen/TensorOperators.h>
+#include <c10/core/GradMode.h>
+
+#include "wrapq/core/error.h"
+#include "wrapq/core/gemm.h"
+#include "wrapq/core/site.h"
+
+namespace wrapq {
+namespace {
+
+Tensor mix_channels(const Tensor& x, const Tensor& matrix, int64_t stride) {
+  const int64_t size = matrix.size(0);
+  if (stride > 1) return matrix.t().matmul(x.unflatten(-1, {size, stride})).flatten(-2);
+  const Tensor blocks = x.unflatten(-1, {x.size(-1) / size, size});
+  const bool is_plain = Tap::current() != nullptr || (x.requires_grad() && c10::GradMode::is_enabled());
+  return (is_plain ? blocks.matmul(matrix) : fast_linear(blocks, matrix.t().contiguous())).flatten(-2);
+}
+
+}  // namespace
+
+Tensor apply_transform(const Transform& transform, const Tensor& x) {
+  Tensor y = x;
+  for (const ChannelOp& op : transform) {
+    const Tensor values = op.values.to(x.device(), x.scalar_type());
+    switch (op.kind) {
+      case ChannelOp::Kind::divide:
+        y = y / values;
+        break;
+      case ChannelOp::Kind::subtract:
+        y = y - values;
+        break;
+      case ChannelOp::Kind::mix:
+        y = mix_channels(y, values, op.stride);
+        break;
+      case ChannelOp::Kind::replace:
+        y = values;
+        break;
+    }
+  }
+  return y;
+}
+
+Tensor transform_rows(const Transform& transform, const Tensor& weight) {
+  Tensor result = weight;
+  for (const ChannelOp& op : transform) {
+    const Tensor values = op.values.to(weight.device());
+    result = op.kind == ChannelOp::Kind::mix
+                 ? values.t().matmul(result.reshape({-1, values.size(0), op.stride * weight.size(1)})).view(weight.sizes())
+                 : result / values.unsqueeze(1);
+  }
+  return result;
+}
+
+Tensor absorb_transform(const Transform& transform, const Tensor& weight) {
+  Tensor result = weight;
+  for (const ChannelOp& op : transform) {
+    if (op.kind == ChannelOp::Kind::divide) result = result * op.values.to(weight.device());
+    if (op.kind == ChannelOp::Kind::mix) result = apply_transform({op}, result);
+  }
+  return result;
+}
+
+Transform inverse_transform(const Transform& transform) {
+  Transform inverse(transform.rbegin(), transform.rend());
+  for (ChannelOp& op : inverse) {
+    if (op.kind != ChannelOp::Kind::divide && op.kind != ChannelOp::Kind::mix) fail("this transform has no inverse.");
+    op.values = op.kind == ChannelOp::Kind::mix ? op.values.t() : op.values.reciprocal();
+  }
+  return inverse;
+}
+
+}  // namespace wrapq

@@ -1,0 +1,171 @@
+// GPTQ (Frantar et al., 2023), in the form that needs one factorization (LDLQ, Chee et al., 2023). It minimizes
+//   |X Q' - Y|^2 + (Q - W) damping (Q - W)'
+// over rounded weights Q, where X comes from the model as rounded so far and Y from the float model.
+#include <ATen/Parallel.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/cholesky_solve.h>
+#include <ATen/ops/linalg_cholesky_ex.h>
+#include <ATen/ops/linspace.h>
+
+#include "kernels/cpu/sweep.h"
+#include "steps/choice.h"
+#include "wrapq/core/error.h"
+
+namespace wrapq {
+namespace {
+
+constexpr int64_t kUngroupedBlock = 64;
+
+/// The damped Hessian in the order of rounding, as (I + feedback) diag(costs) (I + feedback)'.
+struct Factorization {
+  Tensor order;
+  /// Entry [k, j] is how much of column j's error goes to the later column k.
+  Tensor feedback;
+  Tensor costs;
+  /// What takes the float weight to the best unrounded one, [in, out], in that order. May be undefined.
+  Tensor shift;
+};
+
+/// The columns that matter most go first, while there are others to take their error. Groups stay together.
+Tensor rounding_order(const Tensor& diagonal, int64_t group_size) {
+  const int64_t width = diagonal.numel();
+  const int64_t size = group_size > 0 ? std::min(group_size, width) : width;
+  const int64_t whole = width / size * size;
+  const Tensor groups = diagonal.slice(0, 0, whole).view({-1, size});
+  const Tensor within = groups.argsort(/*stable=*/true, 1, /*descending=*/true) + at::arange(0, whole, size, diagonal.options().dtype(at::kLong)).unsqueeze(1);
+  const Tensor ordered = within.index_select(0, groups.sum(1).argsort(/*stable=*/true, 0, /*descending=*/true));
+  return at::cat({ordered.flatten(), at::arange(whole, width, ordered.options())});
+}
+
+Factorization factorize(const Moments& moments, int64_t group_size, const std::string& name) {
+  const Tensor diagonal = moments.hessian.diagonal();
+  const Tensor order = rounding_order(diagonal, group_size);
+  // Cholesky's factor of the reversed matrix, reversed again, is the upper factor that sweeps need.
+  const Tensor reversed = order.flip(0);
+  // The median, since one massive channel would swamp a mean. Fewer rows for each column call for more.
+  const Tensor typical = diagonal.masked_fill(diagonal == 0, NAN).nanmedian().nan_to_num(1);
+  double strength = knob("DAMP0", 0.01) + knob("DAMP", 1) * static_cast<double>(diagonal.numel()) / moments.rows;
+  for (int attempt = 0; attempt < 6; ++attempt, strength *= 10) {
+    const Tensor damped = moments.hessian.index_select(0, reversed).index_select(1, reversed);
+    damped.diagonal().add_((diagonal.index_select(0, reversed) * knob("OWN", 0.5) + typical * (1 - knob("OWN", 0.5))) * strength);
+    const auto [lower, failure] = at::linalg_cholesky_ex(damped);
+    if (failure.item<int>() != 0) continue;
+    const Tensor pivots = lower.diagonal().flip(0);
+    Factorization result{order, lower.t().flip({0, 1}).div_(pivots.unsqueeze(1)).contiguous(), pivots.square()};
+    if (moments.pull.defined()) result.shift = at::cholesky_solve(moments.pull.index_select(0, reversed), lower).flip(0) * knob("FIT", 1);
+    return result;
+  }
+  fail("gptq: the inputs of '{}' are too large for their Hessian to be factorized. Skip the layer, or drop the step.", name);
+}
+
+/// The scales to try on a block, [candidates, out]. They map its largest value to about the end of the format.
+Tensor candidate_scales(const Tensor& block, const Spec& spec, const Target& target) {
+  const Format format = Format::named(spec.format);
+  const Range range = min_max(block, Granularity::channel, 1);
+  const Tensor peak = range.high.maximum(-range.low);
+  const auto count = static_cast<int64_t>(knob("CANDS", 24));
+  const Tensor shrink = at::linspace(knob("SHI", 1.1), format.bits <= 4 ? knob("SLO", 0.7) : 0.95, count, peak.options()).unsqueeze(1);
+  Tensor scales = peak.masked_fill(peak == 0, 1).clamp_min(1e-30) * shrink / std::max(format.highest(), -format.lowest());
+  // Integers reach one step further below zero than above. A negative scale gives that step to a positive peak.
+  if (format.is_integer() && target.negative_scales) scales = scales * (range.high > -range.low).to(at::kFloat).mul_(-2).add_(1);
+  return storable_group_scale(scales);
+}
+
+/// Rounds one block, [columns, out], trying each row of `scales`. Returns the values and the scales it chose.
+std::pair<Tensor, Tensor> sweep_block(const Tensor& start, const Tensor& wanted, const Tensor& feedback, const Tensor& costs,
+                                      const Scaling& scaling, const Spec& spec) {
+  // The sweep is sequential, and little work beside the products, so it stays on the host.
+  const std::array inputs{start.cpu().contiguous(), wanted.cpu().contiguous(), feedback.cpu().contiguous(), costs.cpu().contiguous(),
+                          scaling.scale.cpu().contiguous(), scaling.zero_point.to(at::kCPU, at::kFloat).contiguous()};
+  const Tensor values = inputs[0].new_empty(start.sizes());
+  const Tensor chosen = inputs[0].new_empty({start.size(1)});
+  const kernels::cpu::Sweep job{.format = Format::named(spec.format),
+                                .columns = start.size(0),
+                                .outputs = start.size(1),
+                                .candidates = scaling.scale.size(0),
+                                .start = inputs[0].const_data_ptr<float>(),
+                                .wanted = inputs[1].const_data_ptr<float>(),
+                                .feedback = inputs[2].const_data_ptr<float>(),
+                                .costs = inputs[3].const_data_ptr<float>(),
+                                .scales = inputs[4].const_data_ptr<float>(),
+                                .zero_points = inputs[5].const_data_ptr<float>(),
+                                .values = values.mutable_data_ptr<float>(),
+                                .chosen = chosen.mutable_data_ptr<float>()};
+  constexpr int64_t kLanes = kernels::cpu::Sweep::kLanes;
+  at::parallel_for(0, (job.outputs + kLanes - 1) / kLanes, 1, [&](int64_t first, int64_t end) {
+    kernels::cpu::sweep(job, first * kLanes, std::min(end * kLanes, job.outputs));
+  });
+  return {values.to(start.device()), chosen.to(start.device())};
+}
+
+/// `wanted` is [in, out], in the order of rounding. Returns [out, in] values, and updates searched scales.
+Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& layer, Scaling& scaling) {
+  const Spec& spec = layer.weight_site.quantizer->spec();
+  const bool is_grouped = spec.granularity == Granularity::group;
+  const bool searches = is_grouped && spec.is_symmetric() && !spec.format.starts_with("uint") && !spec.power_of_two;
+  const int64_t size = is_grouped ? spec.group_size : kUngroupedBlock;
+  const int64_t outputs = wanted.size(1);
+  const Tensor order = factors.order.cpu();
+  const Tensor values = wanted.new_empty(wanted.sizes());
+  const Tensor errors = wanted.new_empty(wanted.sizes());
+  for (int64_t first = 0; first < wanted.size(0); first += size) {
+    const int64_t end = std::min(first + size, wanted.size(0));
+    const Tensor rows = factors.feedback.slice(0, first, end);
+    const Tensor own = wanted.slice(0, first, end);
+    const Tensor start = first == 0 ? own : own.addmm(rows.slice(1, 0, first), errors.slice(0, 0, first));
+    const int64_t group = is_grouped ? order[first].item<int64_t>() / size : 0;
+    const auto of_block = [&](const Tensor& all) { return (all.dim() == 2 ? all.select(1, group) : all).expand({1, outputs}); };
+    const Scaling tried{searches ? candidate_scales(start, spec, *layer.target) : of_block(scaling.scale), of_block(scaling.zero_point)};
+    const auto [rounded, chosen] = sweep_block(start, own, rows.slice(1, first, end), factors.costs.slice(0, first, end), tried, spec);
+    values.slice(0, first, end).copy_(rounded);
+    errors.slice(0, first, end).copy_(own).sub_(rounded);
+    if (searches) scaling.scale.select(1, group).copy_(chosen);
+  }
+  return errors.index_copy_(0, factors.order, values).t().contiguous();
+}
+
+class Gptq : public Step {
+ public:
+  Phase phase() const override { return Phase::rounding; }
+
+  void on_group(GroupFit& fit) override {
+    std::map<int64_t, Factorization> factorizations;
+    for (Layer* layer : fit.group().layers) {
+      const auto& quantizer = layer->weight_site.quantizer;
+      if (!quantizer || !quantizer->enabled) continue;
+      const Spec& spec = quantizer->spec();
+      if (spec.axis.value_or(0) != 0) {
+        fit.note({"gptq", layer->name, false, "rounded plainly, since its scales run along its inputs"});
+        continue;
+      }
+      if (!factorizations.contains(spec.group_size)) factorizations[spec.group_size] = factorize(fit.moments(), spec.group_size, layer->name);
+      round_layer(fit, *layer, factorizations[spec.group_size]);
+    }
+  }
+
+ private:
+  static void round_layer(GroupFit& fit, Layer& layer, const Factorization& factors) {
+    const auto [first, end] = fit.rows_of(layer);
+    const Tensor weight = fit.weight().slice(0, first, end);
+    Tensor wanted = weight.t().contiguous().index_select(0, factors.order);
+    if (factors.shift.defined()) wanted.add_(factors.shift.slice(1, first, end));
+
+    Quantizer& quantizer = *layer.weight_site.quantizer;
+    layer.observe_weight(weight);
+    const Scaling plain = scaling_for(quantizer.range(), quantizer.spec());
+    Scaling searched{plain.scale.clone(), plain.zero_point};
+    const Tensor values = solve(wanted, factors, layer, searched);
+    const double before = fit.error(layer, fake_quantize(weight, quantizer.spec(), plain));
+    const double after = fit.error(layer, values);
+    const bool applied = after < before;
+    if (applied) fit.set_rounded(layer, values, searched);
+    fit.note({"gptq", layer.name, applied, applied ? "solved" : "rounded plainly, which did better on held-out rows", before, after});
+  }
+};
+
+const bool kGptqRegistered = register_step("gptq", [] { return std::make_shared<Gptq>(); });
+
+}  // namespace
+}  // namespace wrapq
