@@ -47,16 +47,6 @@ TensorMap tensors_of(const torch::nn::Module& module) {
   return tensors;
 }
 
-void assign_tensors(torch::nn::Module& module, const TensorMap& values) {
-  const TensorMap own = tensors_of(module);
-  for (const auto& [name, tensor] : values) {
-    if (!own.contains(name) || own.at(name).sizes() != tensor.sizes()) {
-      fail("load: the model has no '{}' of the saved shape, so it is not the one that was saved.", name);
-    }
-  }
-  for (const auto& [name, tensor] : values) own.at(name).set_data(tensor.to(own.at(name).options(), false, /*copy=*/true));
-}
-
 ModuleModel::ModuleModel(const NamedModules& roots, Forward forward) : forward_(std::move(forward)) {
   std::set<const torch::nn::Module*> seen;
   for (const auto& [prefix, root] : roots) {

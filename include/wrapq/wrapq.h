@@ -1,7 +1,10 @@
 #pragma once
 
 #include "wrapq/analysis/compare.h"
+#include "wrapq/analysis/step_summary.h"
+#include "wrapq/analysis/verdict.h"
 #include "wrapq/core/pipeline.h"
+#include "wrapq/core/presets.h"
 #include "wrapq/core/step.h"
 #include "wrapq/observers/entropy.h"
 #include "wrapq/observers/min_max.h"

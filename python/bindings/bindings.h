@@ -22,6 +22,7 @@ void bind_recipes(py::module_& module);
 void bind_quantizers(py::module_& module);
 void bind_wrappers(py::module_& module);
 void bind_models(py::module_& module);
+void bind_steps(py::module_& module);
 
 /// None stands for an undefined tensor.
 using MaybeTensor = std::optional<Tensor>;

@@ -1,6 +1,7 @@
 // Models as algorithms see them, and what is done with them: the pipeline, comparison, export and files.
 #include "bindings.h"
 #include "wrapq/analysis/compare.h"
+#include "wrapq/analysis/verdict.h"
 #include "wrapq/core/files.h"
 #include "wrapq/core/safetensors.h"
 #include "wrapq/wrappers/text/text_model.h"
@@ -45,6 +46,7 @@ void bind_views(py::module_& module) {
       .def("layers", &Model::layers, kInternal)
       .def("bare_layers", &Model::bare_layers)
       .def("run", &Model::run, "batch"_a, Work())
+      .def("split", &Model::split, "batch"_a, Work(), "The samples in a batch, without their padding.")
       .def_property_readonly("recipe",
                              [](Model& self) {
                                const auto preparation = self.preparation();
@@ -81,16 +83,27 @@ void bind_pipeline(py::module_& module) {
       Work());
   module.def(
       "calibrate",
-      [](Model& model, const std::optional<BatchSource>& data, const MaybeProgress& progress) {
-        calibrate(model, data.value_or(nullptr), interruptible(progress));
+      [](Model& model, const std::optional<BatchSource>& data, const MaybeProgress& progress,
+         const std::optional<std::filesystem::path>& resume,
+         const std::optional<std::shared_ptr<Peers>>& peers, std::optional<at::Device> device) {
+        calibrate(model, data.value_or(nullptr), interruptible(progress),
+                  {resume, peers.value_or(nullptr), device});
       },
-      "model"_a, "data"_a, "progress"_a, Work());
+      "model"_a, "data"_a, "progress"_a, "resume"_a = py::none(), "peers"_a = py::none(),
+      "device"_a = py::none(), Work());
   module.def(
       "convert", [](Model& model, const MaybeProgress& progress) { convert(model, interruptible(progress)); },
       "model"_a, "progress"_a, Work());
   module.def(
       "quantizers", [](Model& model) { return quantizers(model); }, "model"_a);
   module.def("needs_data", &needs_data, "model"_a);
+  using Path = const std::filesystem::path&;
+  module.def(
+      "save", [](Model& model, Path folder, const TensorMap& floats) { save(model, folder, floats); },
+      "model"_a, "folder"_a, "floats"_a, Work());
+  module.def(
+      "load", [](Path folder, Model& model, const TensorMap& floats) { load(folder, model, floats); },
+      "folder"_a, "model"_a, "floats"_a, Work());
 }
 
 void bind_comparison(py::module_& module) {
@@ -134,6 +147,48 @@ void bind_comparison(py::module_& module) {
       "expected"_a, "actual"_a, "real"_a, Work());
 }
 
+void bind_verdict(py::module_& module) {
+  py::class_<Verdict::TensorError>(module, "TensorError",
+                                   "What one quantizer alone does to its tensor's typical row.")
+      .def_readonly("name", &Verdict::TensorError::name)
+      .def_readonly("format", &Verdict::TensorError::format)
+      .def_readonly("sqnr_db", &Verdict::TensorError::sqnr_db);
+  py::class_<Verdict::Perplexity>(module, "Perplexity", "Of the float and the quantized model.")
+      .def_readonly("reference", &Verdict::Perplexity::reference)
+      .def_readonly("quantized", &Verdict::Perplexity::quantized)
+      .def_property_readonly("rise", &Verdict::Perplexity::rise, "A fraction.")
+      .def_readonly("margin", &Verdict::Perplexity::margin, "How much of the rise may be chance.");
+  const auto predicted = [](auto field) {
+    return [field](const Verdict& self) {
+      return self.predictions ? std::optional(*self.predictions.*field) : std::nullopt;
+    };
+  };
+  py::class_<Verdict>(module, "Verdict", "How much of a model its quantization has kept.")
+      .def_property_readonly("grade", [](const Verdict& self) { return grade_name(self.grade()); })
+      .def_property_readonly("headline", &Verdict::headline)
+      .def_property_readonly("source", [](const Verdict& self) { return source_name(self.source); })
+      .def_readonly("samples", &Verdict::samples)
+      .def_readonly("sqnr_db", &Verdict::sqnr_db)
+      .def_readonly("cosine", &Verdict::cosine)
+      .def_readonly("non_finite", &Verdict::non_finite)
+      .def_property_readonly("tokens", predicted(&Verdict::Predictions::tokens))
+      .def_property_readonly("kl", predicted(&Verdict::Predictions::kl))
+      .def_property_readonly("top1_agreement", predicted(&Verdict::Predictions::top1_agreement))
+      .def_property_readonly(
+          "perplexity",
+          [](const Verdict& self) { return self.predictions ? self.predictions->perplexity : std::nullopt; })
+      .def_readonly("worst_tensors", &Verdict::worst_tensors)
+      .def("to_string", &Verdict::to_string)
+      .def("to_json", &Verdict::to_json)
+      .def("__repr__", &Verdict::to_string);
+  module.def(
+      "verdict",
+      [](Model& model, const std::optional<BatchSource>& data, const MaybeProgress& progress) {
+        return verdict(model, data.value_or(nullptr), interruptible(progress));
+      },
+      "model"_a, "data"_a, "progress"_a, Work());
+}
+
 void bind_files(py::module_& module) {
   using Metadata = std::map<std::string, std::string>;
   py::class_<Safetensors>(module, "Safetensors", "The contents of one safetensors file.")
@@ -171,8 +226,10 @@ void bind_export([[maybe_unused]] py::module_& module) {
 
 void bind_models(py::module_& module) {
   bind_views(module);
+  bind_steps(module);
   bind_pipeline(module);
   bind_comparison(module);
+  bind_verdict(module);
   bind_files(module);
   bind_export(module);
 }

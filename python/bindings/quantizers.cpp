@@ -1,6 +1,7 @@
 // Tensor ops, observers, quantizers and their sites.
 #include <ATen/ops/scalar_tensor.h>
 
+#include <algorithm>
 #include <array>
 #include <variant>
 
@@ -204,26 +205,95 @@ void bind_quantizer(py::module_& module) {
       });
 }
 
+void bind_transforms(py::module_& module) {
+  static constexpr std::array<std::string_view, 4> kKinds{"divide", "subtract", "mix", "replace"};
+  py::class_<ChannelOp>(module, "ChannelOp",
+                        "One change to the last axis of a tensor. A transform is a list of them.")
+      .def(py::init([](std::string_view kind, const Tensor& values, int64_t stride) {
+             const auto found = std::ranges::find(kKinds, kind);
+             if (found == kKinds.end())
+               fail("a ChannelOp is 'divide', 'subtract', 'mix' or 'replace', not '{}'.", kind);
+             if (values.dim() != (kind == "mix" ? 2 : 1) || values.numel() == 0 || stride < 1) {
+               fail(
+                   "a ChannelOp takes a value for each channel, or a matrix to mix with, and a stride from "
+                   "1.");
+             }
+             return ChannelOp{static_cast<ChannelOp::Kind>(found - kKinds.begin()),
+                              values.detach().to(at::kFloat), stride};
+           }),
+           "kind"_a, "values"_a, "stride"_a = 1)
+      .def_property_readonly("kind",
+                             [](const ChannelOp& self) { return kKinds.at(static_cast<size_t>(self.kind)); })
+      .def_readonly("values", &ChannelOp::values)
+      .def_readonly("stride", &ChannelOp::stride);
+  module.def("apply_transform", &apply_transform, "transform"_a, "x"_a, Work());
+}
+
+/// Python gets a copy, since the list's entries move as steps add to it.
+template <class Owner>
+void bind_transform(py::class_<Owner>& owner, const char* name, Transform Owner::*field) {
+  owner.def_property(
+      name, [field](const Owner& self) { return self.*field; },
+      [field](Owner& self, Transform transform) { self.*field = std::move(transform); });
+}
+
+void bind_added_bias(py::class_<Layer>& layer, const char* name, Tensor Layer::*field) {
+  layer.def_property(
+      name, [field](const Layer& self) { return or_none(self.*field); },
+      [field, name](Layer& self, const MaybeTensor& values) {
+        if (values && (values->dim() != 1 || values->size(0) != self.weight.size(0))) {
+          fail("the {} of '{}' has one entry for each of its {} outputs.", name, self.name,
+               self.weight.size(0));
+        }
+        self.*field = values ? values->detach().to(at::kCPU, at::kFloat) : Tensor();
+      });
+}
+
 void bind_sites(py::module_& module) {
+  using MaybeQuantizer = std::optional<std::shared_ptr<Quantizer>>;
   static constexpr std::array kRoles{"weight", "table", "input", "attention",
                                      "cache",  "other", "gain",  "optional"};
-  static constexpr std::array kKinds{"linear", "convolution", "transposed_convolution", "embedding"};
-  py::class_<Site>(module, "Site", "A tensor in a model that a recipe may put a quantizer on.")
-      .def_readonly("name", &Site::name)
+  py::class_<Site> site(module, "Site", "A tensor in a model that a recipe may put a quantizer on.");
+  site.def_readonly("name", &Site::name)
       .def_property_readonly("role",
                              [](const Site& self) { return kRoles.at(static_cast<size_t>(self.role)); })
-      .def_property_readonly("quantizer", [](const Site& self) {
-        return self.quantizer ? std::optional(self.quantizer) : std::nullopt;
-      });
-  py::class_<Layer>(module, "Layer", "A weighted layer as algorithms see it.")
-      .def_readonly("name", &Layer::name)
+      .def_readonly("overridden", &Site::overridden, "Whether an override chose the spec.")
+      .def_property(
+          "quantizer",
+          [](const Site& self) { return self.quantizer ? MaybeQuantizer(self.quantizer) : std::nullopt; },
+          [](Site& self, const MaybeQuantizer& quantizer) { self.quantizer = quantizer.value_or(nullptr); });
+  bind_transform(site, "transform", &Site::transform);
+}
+
+void bind_layer(py::module_& module) {
+  static constexpr std::array kKinds{"linear", "convolution", "transposed_convolution", "embedding"};
+  py::class_<Layer> layer(module, "Layer", "A weighted layer as algorithms see it.");
+  layer.def_readonly("name", &Layer::name)
       .def_property_readonly("kind",
                              [](const Layer& self) { return kKinds.at(static_cast<size_t>(self.kind)); })
+      .def_readonly("weight", &Layer::weight)
+      .def_property_readonly("bias", [](const Layer& self) { return or_none(self.bias); })
       .def_readonly("input_site", &Layer::input_site)
       .def_readonly("weight_site", &Layer::weight_site)
       .def_readonly("output_site", &Layer::output_site)
-      .def("float_weight", &Layer::float_weight)
-      .def("float_bias", [](const Layer& self) { return or_none(self.float_bias()); });
+      .def_property_readonly("is_transformed", &Layer::is_transformed)
+      .def("float_weight", &Layer::float_weight, "device"_a = py::none(),
+           "In float32, as steps have transformed it.")
+      .def("float_bias", [](const Layer& self) { return or_none(self.float_bias()); })
+      .def("corrected_bias", [](const Layer& self) { return or_none(self.corrected_bias()); })
+      .def("can_divide_outputs", &Layer::can_divide_outputs)
+      .def("divide_outputs", &Layer::divide_outputs, "factor"_a)
+      .def(
+          "observe_weight",
+          [](Layer& self, const Tensor& values) {
+            if (!self.weight_site.quantizer) fail("'{}' keeps its weight in float.", self.name);
+            self.observe_weight(values);
+          },
+          "values"_a, "Shows a weight to its quantizer, with the room that the target's kernels need.");
+  bind_transform(layer, "input_transform", &Layer::input_transform);
+  bind_transform(layer, "output_transform", &Layer::output_transform);
+  bind_added_bias(layer, "bias_offset", &Layer::bias_offset);
+  bind_added_bias(layer, "bias_correction", &Layer::bias_correction);
 }
 
 }  // namespace
@@ -232,7 +302,9 @@ void bind_quantizers(py::module_& module) {
   bind_ops(module);
   bind_observers(module);
   bind_quantizer(module);
+  bind_transforms(module);
   bind_sites(module);
+  bind_layer(module);
 }
 
 }  // namespace wrapq::python

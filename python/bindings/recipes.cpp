@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "wrapq/core/error.h"
+#include "wrapq/core/presets.h"
 
 namespace wrapq::python {
 /// `...`, under a name that type checkers know.
@@ -26,9 +27,21 @@ using SpecArgument = py::typing::Union<Spec, py::str>;
 using SpecField = py::typing::Union<Spec, py::str, py::none, Unchanged>;
 using Overrides = py::typing::Dict<py::str, SpecArgument>;
 using Names = std::vector<std::string>;
+using Steps = std::vector<py::typing::Union<py::str, py::type>>;
 
 std::string observer_name(const ObserverArgument& observer) {
   return py::module_::import("wrapq.observers").attr("observer_name")(observer).cast<std::string>();
+}
+
+void assign_steps(Recipe& recipe, const Steps& steps) {
+  Names names;
+  for (const auto& step : steps) {
+    names.push_back((py::isinstance<py::str>(step)
+                         ? py::object(step)
+                         : py::module_::import("wrapq.steps").attr("step_name")(step))
+                        .cast<std::string>());
+  }
+  recipe.steps = std::move(names);
 }
 
 Spec spec_from(py::handle value) {
@@ -130,7 +143,7 @@ void bind_target(py::module_& module) {
 
 Recipe make_recipe(const std::string& preset, const std::string& target, std::optional<Placement> placement,
                    const SpecField& weights, const SpecField& tables, const SpecField& inputs,
-                   const SpecField& activations, const SpecField& kv_cache, const std::optional<Names>& steps,
+                   const SpecField& activations, const SpecField& kv_cache, const std::optional<Steps>& steps,
                    const std::optional<Names>& skip, const std::optional<Overrides>& overrides) {
   Recipe recipe(preset, target);
   if (placement) recipe.placement = *placement;
@@ -139,7 +152,7 @@ Recipe make_recipe(const std::string& preset, const std::string& target, std::op
   assign_spec(recipe.inputs, inputs);
   assign_spec(recipe.activations, activations);
   assign_spec(recipe.kv_cache, kv_cache);
-  if (steps) recipe.steps = *steps;
+  if (steps) assign_steps(recipe, *steps);
   if (skip) recipe.skip = *skip;
   if (overrides) assign_overrides(recipe, *overrides);
   recipe.validate();
@@ -161,9 +174,13 @@ void bind_recipe(py::module_& module) {
       .def("to_json", &Recipe::to_json)
       .def("validate", &Recipe::validate)
       .def_readwrite("preset", &Recipe::preset)
-      .def_readwrite("target", &Recipe::target)
+      .def_property(
+          "target", [](const Recipe& self) { return self.target; },
+          [](Recipe& self, const std::string& target) { self = with_target(self, target); },
+          "Setting it also changes the formats that the preset chose for the old target.")
       .def_readwrite("placement", &Recipe::placement)
-      .def_readwrite("steps", &Recipe::steps)
+      .def_property(
+          "steps", [](const Recipe& self) { return self.steps; }, &assign_steps)
       .def_readwrite("skip", &Recipe::skip)
       .def_property("overrides", &overrides_of, &assign_overrides)
       .def("__repr__", [](const Recipe& self) { return fmt::format("Recipe({})", self.to_json()); });

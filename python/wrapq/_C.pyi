@@ -15,24 +15,33 @@ import torch
 __all__: list[str] = [
     "HISTOGRAM_BINS",
     "Batch",
+    "ChannelOp",
+    "ChannelStatistics",
     "Comparator",
     "Comparison",
+    "Conditioning",
     "ConvOptions",
     "DecoderModel",
     "EntropyObserver",
     "Error",
     "Format",
+    "Group",
+    "GroupFit",
     "HistogramObserver",
     "KvCache",
     "Layer",
     "MinMaxObserver",
     "Model",
+    "ModelFit",
     "ModuleModel",
+    "Moments",
     "MovingAverageObserver",
     "MseObserver",
     "Observer",
     "ParameterLinks",
+    "Peers",
     "PercentileObserver",
+    "Perplexity",
     "QuantActivation",
     "QuantAttention",
     "QuantCausalMask",
@@ -54,11 +63,16 @@ __all__: list[str] = [
     "Scaling",
     "Site",
     "Spec",
+    "Step",
+    "StepNote",
     "Target",
+    "TensorError",
     "TextConfig",
     "TextOutputs",
+    "Verdict",
     "Wrapper",
     "apply_rope",
+    "apply_transform",
     "calibrate",
     "check_exportable",
     "compare",
@@ -67,6 +81,7 @@ __all__: list[str] = [
     "export_onnx",
     "fake_quantize",
     "histogram",
+    "load",
     "make_observer",
     "min_max",
     "needs_data",
@@ -79,10 +94,15 @@ __all__: list[str] = [
     "read_text",
     "real_tokens",
     "register_observer",
+    "register_step",
     "sample_text",
+    "save",
     "scaling_for",
     "slice_range",
+    "step_notes",
+    "summarize_steps",
     "unpack_codes",
+    "verdict",
     "write_safetensors",
 ]
 
@@ -196,7 +216,6 @@ class Recipe:
     __hash__: typing.ClassVar[None] = None
     placement: str
     preset: str
-    target: str
     @staticmethod
     def from_json(text: str) -> Recipe: ...
     @staticmethod
@@ -215,7 +234,7 @@ class Recipe:
         inputs: Spec | str | types.EllipsisType | None = ...,
         activations: Spec | str | types.EllipsisType | None = ...,
         kv_cache: Spec | str | types.EllipsisType | None = ...,
-        steps: collections.abc.Sequence[str] | None = None,
+        steps: collections.abc.Sequence[str | type] | None = None,
         skip: collections.abc.Sequence[str] | None = None,
         overrides: dict[str, Spec | str] | None = None,
     ) -> None: ...
@@ -245,11 +264,18 @@ class Recipe:
     @property
     def steps(self) -> list[str]: ...
     @steps.setter
-    def steps(self, arg0: collections.abc.Sequence[str]) -> None: ...
+    def steps(self, arg1: collections.abc.Sequence[str | type]) -> None: ...
     @property
     def tables(self) -> Spec | None: ...
     @tables.setter
     def tables(self, arg1: Spec | str | types.EllipsisType | None) -> None: ...
+    @property
+    def target(self) -> str:
+        """
+        Setting it also changes the formats that the preset chose for the old target.
+        """
+    @target.setter
+    def target(self, arg1: str) -> None: ...
     @property
     def weights(self) -> Spec | None: ...
     @weights.setter
@@ -380,31 +406,81 @@ class Quantizer:
     @property
     def zero_point(self) -> torch.Tensor | None: ...
 
+class ChannelOp:
+    """
+    One change to the last axis of a tensor. A transform is a list of them.
+    """
+    def __init__(
+        self, kind: str, values: torch.Tensor, stride: typing.SupportsInt | typing.SupportsIndex = 1
+    ) -> None: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def stride(self) -> int: ...
+    @property
+    def values(self) -> torch.Tensor: ...
+
 class Site:
     """
     A tensor in a model that a recipe may put a quantizer on.
     """
+
+    quantizer: Quantizer | None
     @property
     def name(self) -> str: ...
     @property
-    def quantizer(self) -> Quantizer | None: ...
+    def overridden(self) -> bool:
+        """
+        Whether an override chose the spec.
+        """
     @property
     def role(self) -> str: ...
+    @property
+    def transform(self) -> list[ChannelOp]: ...
+    @transform.setter
+    def transform(self, arg1: collections.abc.Sequence[ChannelOp]) -> None: ...
 
 class Layer:
     """
     A weighted layer as algorithms see it.
     """
+
+    bias_correction: torch.Tensor | None
+    bias_offset: torch.Tensor | None
+    def can_divide_outputs(self) -> bool: ...
+    def corrected_bias(self) -> torch.Tensor | None: ...
+    def divide_outputs(self, factor: torch.Tensor) -> None: ...
     def float_bias(self) -> torch.Tensor | None: ...
-    def float_weight(self) -> torch.Tensor: ...
+    def float_weight(self, device: torch.device | None = None) -> torch.Tensor:
+        """
+        In float32, as steps have transformed it.
+        """
+    def observe_weight(self, values: torch.Tensor) -> None:
+        """
+        Shows a weight to its quantizer, with the room that the target's kernels need.
+        """
+    @property
+    def bias(self) -> torch.Tensor | None: ...
     @property
     def input_site(self) -> Site: ...
+    @property
+    def input_transform(self) -> list[ChannelOp]: ...
+    @input_transform.setter
+    def input_transform(self, arg1: collections.abc.Sequence[ChannelOp]) -> None: ...
+    @property
+    def is_transformed(self) -> bool: ...
     @property
     def kind(self) -> str: ...
     @property
     def name(self) -> str: ...
     @property
     def output_site(self) -> Site: ...
+    @property
+    def output_transform(self) -> list[ChannelOp]: ...
+    @output_transform.setter
+    def output_transform(self, arg1: collections.abc.Sequence[ChannelOp]) -> None: ...
+    @property
+    def weight(self) -> torch.Tensor: ...
     @property
     def weight_site(self) -> Site: ...
 
@@ -674,6 +750,10 @@ class Model:
     def layers(self) -> list[Layer]: ...
     def run(self, batch: Batch) -> list[torch.Tensor]: ...
     def sites(self) -> list[Site]: ...
+    def split(self, batch: Batch) -> list[Batch]:
+        """
+        The samples in a batch, without their padding.
+        """
     @property
     def converted(self) -> bool: ...
     @property
@@ -721,6 +801,182 @@ class DecoderModel(Model):
     sampling: SamplingOptions
     def __init__(self, model: QuantTextModel) -> None: ...
 
+class StepNote:
+    """
+    What one step decided for one place: a layer, a group's first layer, or 'model'.
+    """
+    def __init__(
+        self,
+        step: str,
+        place: str,
+        applied: bool,
+        detail: str = "",
+        error_before: typing.SupportsFloat | typing.SupportsIndex = 0.0,
+        error_after: typing.SupportsFloat | typing.SupportsIndex = 0.0,
+    ) -> None: ...
+    def __repr__(self) -> str: ...
+    @property
+    def applied(self) -> bool: ...
+    @property
+    def detail(self) -> str: ...
+    @property
+    def error_after(self) -> float: ...
+    @property
+    def error_before(self) -> float: ...
+    @property
+    def place(self) -> str: ...
+    @property
+    def step(self) -> str: ...
+
+class Conditioning:
+    """
+    What is done to a group's input before it is rounded: mix((x - centre) / factor).
+    """
+    def __init__(
+        self,
+        centre: torch.Tensor | None = None,
+        factor: torch.Tensor | None = None,
+        mix: torch.Tensor | None = None,
+    ) -> None: ...
+    def transform(self) -> list[ChannelOp]: ...
+    @property
+    def centre(self) -> torch.Tensor | None: ...
+    @property
+    def factor(self) -> torch.Tensor | None: ...
+    @property
+    def mix(self) -> torch.Tensor | None: ...
+
+class ChannelStatistics:
+    """
+    Of each channel of a group's plain input.
+    """
+    @property
+    def high(self) -> torch.Tensor: ...
+    @property
+    def low(self) -> torch.Tensor: ...
+    @property
+    def mean(self) -> torch.Tensor: ...
+    @property
+    def mean_square(self) -> torch.Tensor: ...
+
+class Moments:
+    """
+    Means over the fitted rows of a group's conditioned input.
+    """
+    @property
+    def hessian(self) -> torch.Tensor: ...
+    @property
+    def mean_input(self) -> torch.Tensor: ...
+    @property
+    def mean_miss(self) -> torch.Tensor: ...
+    @property
+    def pull(self) -> torch.Tensor | None: ...
+    @property
+    def rows(self) -> float: ...
+
+class Group:
+    """
+    The Linear layers that read one tensor.
+    """
+    def tie(self, values: torch.Tensor) -> torch.Tensor:
+        """
+        Gives channels that must share a factor their largest value.
+        """
+    @property
+    def can_fold(self) -> bool:
+        """
+        Whether a conditioning's factor costs nothing at inference.
+        """
+    @property
+    def layers(self) -> list[Layer]: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def writes_residual(self) -> bool: ...
+
+class GroupFit:
+    """
+    One group as steps see it. Its errors are measured on rows that were not fitted.
+    """
+
+    conditioning: Conditioning
+    @typing.overload
+    def error(self, candidate: Conditioning, round_weights: bool = True) -> float: ...
+    @typing.overload
+    def error(self, layer: Layer, values: torch.Tensor, offset: torch.Tensor | None = None) -> float: ...
+    def moments(self) -> Moments: ...
+    def note(self, note: StepNote) -> None: ...
+    def price(self, candidate: Conditioning) -> float: ...
+    def rounded(self, layer: Layer) -> torch.Tensor: ...
+    def rows_of(self, layer: Layer) -> tuple[int, int]: ...
+    def set_rounded(self, layer: Layer, values: torch.Tensor, scaling: Scaling) -> None: ...
+    @property
+    def group(self) -> Group: ...
+    @property
+    def input_spec(self) -> Spec | None: ...
+    @property
+    def recipe(self) -> Recipe: ...
+    @property
+    def statistics(self) -> ChannelStatistics: ...
+    @property
+    def weight(self) -> torch.Tensor: ...
+    @property
+    def weight_spec(self) -> Spec | None: ...
+
+class ModelFit:
+    """
+    The whole model as steps see it.
+    """
+    def error(self, chosen: collections.abc.Callable[[Site], bool]) -> float: ...
+    def groups(self) -> list[Group]: ...
+    def note(self, note: StepNote) -> None: ...
+    @property
+    def fitted(self) -> list[Batch]: ...
+    @property
+    def held_out(self) -> list[Batch]: ...
+    @property
+    def model(self) -> Model: ...
+
+class Step:
+    """
+    An algorithm that changes how a model is rounded, and not its float function.
+    """
+
+    phase: typing.ClassVar[str] = "correction"
+    def __init__(self) -> None: ...
+    def begin(self, fit: ModelFit) -> None:
+        """
+        Before any group.
+        """
+    def end(self, fit: ModelFit) -> None:
+        """
+        After all groups, and before ranges are set.
+        """
+    def on_group(self, fit: GroupFit) -> None:
+        """
+        For each group, in the order in which they run.
+        """
+    def tune(self, fit: ModelFit, progress: collections.abc.Callable[[str, int, int], None]) -> None:
+        """
+        After ranges are set.
+        """
+
+class Peers:
+    """
+    The processes that share one calibration. This one is alone.
+    """
+    def __init__(self) -> None: ...
+    def gather(self, own: collections.abc.Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+        """
+        Every process's tensors, by rank.
+        """
+    def rank(self) -> int: ...
+    def size(self) -> int: ...
+    def sum(self, own: torch.Tensor) -> torch.Tensor:
+        """
+        The sum of every process's tensor.
+        """
+
 class Comparison:
     """
     How far a quantized output is from the float one.
@@ -767,6 +1023,68 @@ class Comparator:
     ) -> None: ...
     def result(self) -> Comparison: ...
 
+class TensorError:
+    """
+    What one quantizer alone does to its tensor's typical row.
+    """
+    @property
+    def format(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def sqnr_db(self) -> float: ...
+
+class Perplexity:
+    """
+    Of the float and the quantized model.
+    """
+    @property
+    def margin(self) -> float:
+        """
+        How much of the rise may be chance.
+        """
+    @property
+    def quantized(self) -> float: ...
+    @property
+    def reference(self) -> float: ...
+    @property
+    def rise(self) -> float:
+        """
+        A fraction.
+        """
+
+class Verdict:
+    """
+    How much of a model its quantization has kept.
+    """
+    def __repr__(self) -> str: ...
+    def to_json(self) -> str: ...
+    def to_string(self) -> str: ...
+    @property
+    def cosine(self) -> float: ...
+    @property
+    def grade(self) -> str: ...
+    @property
+    def headline(self) -> str: ...
+    @property
+    def kl(self) -> float | None: ...
+    @property
+    def non_finite(self) -> int: ...
+    @property
+    def perplexity(self) -> Perplexity | None: ...
+    @property
+    def samples(self) -> int: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def sqnr_db(self) -> float: ...
+    @property
+    def tokens(self) -> int | None: ...
+    @property
+    def top1_agreement(self) -> float | None: ...
+    @property
+    def worst_tensors(self) -> list[TensorError]: ...
+
 class Safetensors:
     """
     The contents of one safetensors file.
@@ -782,10 +1100,14 @@ class Safetensors:
     def tensors(self) -> dict[str, torch.Tensor]: ...
 
 def apply_rope(x: torch.Tensor, tables: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor: ...
+def apply_transform(transform: collections.abc.Sequence[ChannelOp], x: torch.Tensor) -> torch.Tensor: ...
 def calibrate(
     model: Model,
     data: collections.abc.Callable[[], Batch | None] | None,
     progress: collections.abc.Callable[[str, int, int], None] | None,
+    resume: os.PathLike | str | bytes | None = None,
+    peers: Peers | None = None,
+    device: torch.device | None = None,
 ) -> None: ...
 def check_exportable(model: Model) -> None: ...
 def compare(expected: torch.Tensor, actual: torch.Tensor, real: torch.Tensor | None) -> Comparison: ...
@@ -827,6 +1149,9 @@ def fake_quantize(
 @typing.overload
 def fake_quantize(x: torch.Tensor, spec: Spec, scaling: Scaling) -> torch.Tensor: ...
 def histogram(x: torch.Tensor, counts: torch.Tensor) -> None: ...
+def load(
+    folder: os.PathLike | str | bytes, model: Model, floats: collections.abc.Mapping[str, torch.Tensor]
+) -> None: ...
 def make_observer(spec: Spec) -> Observer: ...
 def min_max(
     x: torch.Tensor,
@@ -861,11 +1186,15 @@ def real_tokens(
     length: typing.SupportsInt | typing.SupportsIndex,
 ) -> torch.Tensor | None: ...
 def register_observer(name: str, factory: collections.abc.Callable[[Spec], Observer]) -> None: ...
+def register_step(name: str, factory: collections.abc.Callable[[], Step]) -> None: ...
 def sample_text(
     model: QuantTextModel,
     options: SamplingOptions,
     progress: collections.abc.Callable[[str, int, int], None] | None,
 ) -> torch.Tensor: ...
+def save(
+    model: Model, folder: os.PathLike | str | bytes, floats: collections.abc.Mapping[str, torch.Tensor]
+) -> None: ...
 def scaling_for(
     range: Range
     | tuple[
@@ -875,12 +1204,19 @@ def scaling_for(
     spec: Spec,
 ) -> Scaling: ...
 def slice_range(x: torch.Tensor, spec: Spec) -> Range: ...
+def step_notes(model: Model) -> list[StepNote]: ...
+def summarize_steps(notes: collections.abc.Sequence[StepNote]) -> str: ...
 def unpack_codes(
     packed: torch.Tensor,
     bits: typing.SupportsInt | typing.SupportsIndex,
     is_signed: bool,
     shape: tuple[int, ...],
 ) -> torch.Tensor: ...
+def verdict(
+    model: Model,
+    data: collections.abc.Callable[[], Batch | None] | None,
+    progress: collections.abc.Callable[[str, int, int], None] | None,
+) -> Verdict: ...
 def write_safetensors(path: os.PathLike | str | bytes, contents: Safetensors) -> None: ...
 
 HISTOGRAM_BINS: int = 65536

@@ -37,15 +37,19 @@ class Call:
         return model(*self.args, **self.kwargs)
 
 
-def calls_in(data: Data) -> Iterator[Call]:
+def batches_in(data: Data) -> Iterator[Batch]:
     """Each batch of `data`, which is read once. One tensor or mapping is one batch."""
     if isinstance(data, Tensor | Mapping):
-        return iter([Call.of(data)])
+        return iter([data])
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise _C.Error(
             f"data is an iterable of batches, not a {type(data).__name__}. Tokenize or load it first."
         )
-    return map(Call.of, data)
+    return iter(data)
+
+
+def calls_in(data: Data) -> Iterator[Call]:
+    return map(Call.of, batches_in(data))
 
 
 @contextlib.contextmanager
@@ -103,6 +107,11 @@ class CallPacker:
 
     def __init__(self) -> None:
         self._outlines: list[Call] = []
+
+    def __copy__(self) -> "CallPacker":
+        twin = CallPacker()
+        twin._outlines = list(self._outlines)
+        return twin
 
     def pack(self, call: Call) -> _C.Batch:
         args: list[Tensor] = []

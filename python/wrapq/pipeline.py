@@ -1,20 +1,25 @@
 """prepare, calibrate and convert."""
 
-import copy
 import os
+import warnings
+from itertools import islice
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from wrapq import _C, hub
-from wrapq.batches import Data, calls_in
-from wrapq.placing import place_shells
+from wrapq import _C, hub, verdicts
+from wrapq.batches import Data, batches_in
+from wrapq.distributed import current_peers
+from wrapq.placing import shelled_copy
 from wrapq.recipes import RecipeLike, as_recipe
-from wrapq.shells.base import outermost_shells
-from wrapq.shells.text_model import Progress, QuantTextModel
-from wrapq.views import as_model, require_module, view_of
+from wrapq.shells.text_model import Progress
+from wrapq.views import as_model, calibration_view, remember_calibration
 
 Module = TypeVar("Module", bound=nn.Module)
+
+# Of data that calibration does not need.
+BATCHES_FOR_VERDICT = 4
 
 
 def prepare(model: nn.Module | hub.Source, recipe: RecipeLike = "w8a8") -> nn.Module:
@@ -23,25 +28,9 @@ def prepare(model: nn.Module | hub.Source, recipe: RecipeLike = "w8a8") -> nn.Mo
     `model` is left as it was. It may also be a Hugging Face name or folder, which gives a `QuantTextModel`.
     """
     chosen = as_recipe(recipe)
-    prepared = (
-        QuantTextModel.from_pretrained(model) if isinstance(model, str | os.PathLike) else _shelled(model)
-    )
+    prepared = shelled_copy(model, "prepare")
     _C.prepare(as_model(prepared), chosen)
     return prepared
-
-
-def _shelled(model: nn.Module) -> nn.Module:
-    require_module(model)
-    kind = type(model).__name__
-    if any(shell.native.prepared for shell in outermost_shells(model).values()):
-        raise _C.Error(f"prepare: this {kind} is already prepared. Prepare the float model again instead.")
-    shelled = place_shells(copy.deepcopy(model))
-    if not outermost_shells(shelled):
-        raise _C.Error(
-            f"prepare: this {kind} has nothing to quantize. It needs a wrapper, or a plain Linear, "
-            "convolution or Embedding that its owner calls."
-        )
-    return shelled
 
 
 def calibrate(
@@ -50,13 +39,30 @@ def calibrate(
     *,
     sampling: _C.SamplingOptions | None = None,
     progress: Progress | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    device: torch.device | str | int | None = None,
+    peers: _C.Peers | None = None,
 ) -> None:
-    """Shows `data` to the observers. Without data, a language model samples its own, as `sampling` says."""
-    view = view_of(model)
+    """Runs the recipe's steps, the first time, and shows `data` to the observers.
+
+    Without data, a language model samples its own, as `sampling` says. The steps keep each finished group in
+    the folder `resume`, and the same job goes on from there. A text model's steps compute on `device`: by
+    default a GPU if there is one. `peers` share the work: by default all ranks of torch.distributed.
+    """
+    view = calibration_view(model)
     if sampling is not None and isinstance(view.model, _C.DecoderModel):
         view.model.sampling = sampling
-    batches = map(view.batch_for, calls_in([] if data is None else data))
-    _C.calibrate(view.model, None if data is None else lambda: next(batches, None), progress)
+    peers = current_peers() if peers is None else peers
+    _C.calibrate(view.model, view.source_of(data), progress, resume, peers, _usable_device(device))
+    remember_calibration(model, view)
+
+
+def _usable_device(device: torch.device | str | int | None) -> torch.device | None:
+    try:
+        return None if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:  # Torch raises all of these.
+        reason = str(error).partition("\n")[0]
+        raise _C.Error(f"calibrate: cannot compute on the device '{device}': {reason}") from None
 
 
 def convert(model: Module, *, progress: Progress | None = None) -> Module:
@@ -71,12 +77,28 @@ def quantize(
     data: Data | None = None,
     *,
     progress: Progress | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    device: torch.device | str | int | None = None,
+    peers: _C.Peers | None = None,
+    verdict: bool = False,
 ) -> nn.Module:
-    """`prepare`, `calibrate` and `convert` at once."""
+    """`prepare`, `calibrate` and `convert` at once.
+
+    With `verdict` it measures the result, prints that, keeps it as the result's `.verdict`, and warns of damage.
+    """
     prepared = prepare(model, recipe)
+    unused = None
     if needs_data(prepared):
-        calibrate(prepared, data, progress=progress)
-    return convert(prepared, progress=progress)
+        calibrate(prepared, data, progress=progress, resume=resume, device=device, peers=peers)
+    elif verdict and data is not None:
+        unused = islice(batches_in(data), BATCHES_FOR_VERDICT)
+    convert(prepared, progress=progress)
+    if verdict:
+        vars(prepared)["verdict"] = result = verdicts.verdict(prepared, unused, progress=progress)
+        print(result)
+        if result.grade == "damaged":
+            warnings.warn(result.headline, stacklevel=2)
+    return prepared
 
 
 def needs_data(model: nn.Module) -> bool:

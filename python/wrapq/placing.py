@@ -1,14 +1,17 @@
 """Puts shells in place of a model's modules."""
 
+import copy
+import os
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from wrapq import _C, hub
 from wrapq.shells.base import Wrapper, outermost_shells
 from wrapq.shells.blocks import QuantAttention, QuantDecoderLayer, QuantMlp
 from wrapq.shells.layers import QuantConv, QuantEmbedding, QuantLinear
-from wrapq.shells.text_model import decoder_names, is_transformers_part
+from wrapq.shells.text_model import QuantTextModel, decoder_names, is_transformers_part
 from wrapq.shells.transformers_decoder import TransformersDecoder
 
 _BLOCKS: dict[str, Callable[[nn.Module], Wrapper[Any]]] = {
@@ -27,7 +30,29 @@ _LAYERS: dict[type, Callable[[Any], Wrapper[Any]]] = {
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
-def place_shells(model: nn.Module) -> nn.Module:
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise _C.Error(f"a model is a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def shelled_copy(model: nn.Module | hub.Source, verb: str) -> nn.Module:
+    """A float model with shells in place, which shares nothing with `model`. `verb` begins any error."""
+    if isinstance(model, str | os.PathLike):
+        return QuantTextModel.from_pretrained(model)
+    require_module(model)
+    kind = type(model).__name__
+    if any(shell.native.prepared for shell in outermost_shells(model).values()):
+        raise _C.Error(f"{verb}: this {kind} is already prepared. Give the float model instead.")
+    shelled = _place_shells(copy.deepcopy(model))
+    if not outermost_shells(shelled):
+        raise _C.Error(
+            f"{verb}: this {kind} has nothing to quantize. It needs a wrapper, or a plain Linear, "
+            "convolution or Embedding that its owner calls."
+        )
+    return shelled
+
+
+def _place_shells(model: nn.Module) -> nn.Module:
     """Changes `model` in place, and returns it or the shell that replaces it whole."""
     if hasattr(model, "base_model_prefix") and len(decoder_names(model)) == 1:
         return TransformersDecoder(model).install(model)

@@ -1,14 +1,16 @@
 """Shows a Python module to the C++ algorithms as a `Model`."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from wrapq import _C
-from wrapq.batches import Call, CallPacker, evaluating, float_outputs
-from wrapq.placing import bare_layers
+from wrapq.batches import Call, CallPacker, Data, calls_in, evaluating, float_outputs
+from wrapq.placing import bare_layers, require_module
 from wrapq.shells.base import outermost_shells
 from wrapq.shells.text_model import QuantTextModel, text_tensors
 from wrapq.shells.transformers_decoder import TransformersDecoder
@@ -20,9 +22,21 @@ class View:
 
     model: _C.Model
     batch_for: Callable[[Call], _C.Batch]
+    packer: CallPacker
+
+    def source_of(self, data: Data | None) -> Callable[[], _C.Batch | None] | None:
+        """`data` as C++ reads it."""
+        if data is None:
+            return None
+        batches = map(self.batch_for, calls_in(data))
+        return lambda: next(batches, None)
 
 
-def view_of(module: nn.Module) -> View:
+# C++ keeps some calibration batches for the verdict, and only their packer can make calls of them again.
+_calibration_packers: WeakKeyDictionary[nn.Module, CallPacker] = WeakKeyDictionary()
+
+
+def view_of(module: nn.Module, packer: CallPacker | None = None) -> View:
     """A view holds no state of the quantizers', so each function makes its own."""
     require_module(module)
     shells = outermost_shells(module)
@@ -33,23 +47,29 @@ def view_of(module: nn.Module) -> View:
         )
     for shell in shells.values():
         shell.rebind()
+    packer = packer or CallPacker()
     if decoder := transformers_decoder(module):
-        return View(_C.DecoderModel(decoder.native), partial(_decoder_batch, decoder, module))
+        return View(_C.DecoderModel(decoder.native), partial(_decoder_batch, decoder, module), packer)
     if isinstance(module, QuantTextModel):
-        return View(_C.DecoderModel(module.native), _text_batch)
-    packer = CallPacker()
+        return View(_C.DecoderModel(module.native), _text_batch, packer)
     roots = [(name, shell.native) for name, shell in shells.items()]
-    return View(_C.ModuleModel(roots, partial(_run, module, packer), bare_layers(module)), packer.pack)
+    model = _C.ModuleModel(roots, partial(_run, module, packer), bare_layers(module))
+    return View(model, packer.pack, packer)
+
+
+def calibration_view(module: nn.Module) -> View:
+    """A view that can also run the batches of the calibrations remembered so far."""
+    require_module(module)
+    return view_of(module, copy.copy(_calibration_packers.get(module)))
+
+
+def remember_calibration(module: nn.Module, view: View) -> None:
+    _calibration_packers[module] = view.packer
 
 
 def as_model(module: nn.Module) -> _C.Model:
     """A module that holds wrappers as algorithms see it: its sites, its layers and its recipe."""
     return view_of(module).model
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise _C.Error(f"a model is a torch.nn.Module, not a {type(model).__name__}.")
 
 
 def transformers_decoder(module: nn.Module) -> TransformersDecoder | None:

@@ -33,6 +33,14 @@ void for_batch(size_t index, const std::function<void()>& work) {
   }
 }
 
+/// Without steps nothing is fitted, so any batch will do to judge the result on.
+void keep_for_verdict(Preparation& preparation, const Batch& batch) {
+  constexpr size_t kKeptBatches = 4;
+  if (!preparation.recipe.steps.empty()) return;
+  preparation.held_out.push_back(copy_of(batch));
+  if (preparation.held_out.size() > kKeptBatches) preparation.held_out.erase(preparation.held_out.begin());
+}
+
 void observe_batches(Model& model, const BatchSource& data, int64_t total, const Progress& progress) {
   const auto watching = observing_quantizers(model);
   int64_t count = 0;
@@ -41,6 +49,7 @@ void observe_batches(Model& model, const BatchSource& data, int64_t total, const
       model.observe(*batch);
       for (const auto& quantizer : watching) quantizer->check_finite();
     });
+    keep_for_verdict(*model.preparation(), *batch);
     if (progress) progress("calibrating", count + 1, total);
     ++count;
   }

@@ -68,7 +68,7 @@ Transform Conditioning::transform() const {
 
 GroupFit::GroupFit(Model& model, const Group& group, RowSource fitted, const Rows& held_out, Peers& peers,
                    at::Device device)
-    : preparation_(*model.preparation()), group_(group), fitted_(std::move(fitted)), peers_(peers) {
+    : model_(model), preparation_(*model.preparation()), group_(group), fitted_(std::move(fitted)), peers_(peers) {
   std::vector<Tensor> weights;
   std::vector<Tensor> biases;
   for (const Layer* layer : group.layers) {

@@ -1,7 +1,8 @@
+#include "wrapq/core/presets.h"
+
 #include <array>
 
 #include "core/names.h"
-#include "wrapq/core/recipe.h"
 #include "wrapq/core/target.h"
 
 namespace wrapq {
@@ -48,6 +49,17 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
       weights = inputs = Spec{"fp8_e4m3"};
       break;
   }
+}
+
+Recipe with_target(Recipe recipe, const std::string& target) {
+  const Recipe before(recipe.preset, recipe.target);
+  const Recipe after(recipe.preset, target);
+  for (const auto field : {&Recipe::weights, &Recipe::tables, &Recipe::inputs, &Recipe::activations, &Recipe::kv_cache}) {
+    std::optional<Spec>& spec = recipe.*field;
+    if (spec && before.*field && after.*field && spec->format == (before.*field)->format) spec->format = (after.*field)->format;
+  }
+  recipe.target = target;
+  return recipe;
 }
 
 }  // namespace wrapq

@@ -68,6 +68,7 @@ class WRAPQ_API GroupFit {
   GroupFit(Model& model, const Group& group, RowSource fitted, const Rows& held_out, Peers& peers,
            at::Device device);
 
+  Model& model() const { return model_; }
   const Group& group() const { return group_; }
   const Recipe& recipe() const { return preparation_.recipe; }
   /// Whether any row was fitted and any held out. Steps are not shown a group that has none.
@@ -104,6 +105,7 @@ class WRAPQ_API GroupFit {
   void summarize();
   Tensor miss(const Rows& rows, const Tensor& conditioned) const;
 
+  Model& model_;
   Preparation& preparation_;
   const Group& group_;
   RowSource fitted_;

@@ -66,8 +66,6 @@ auto as_model(const torch::nn::ModuleHolder<Module>& module) {
 
 /// A module's parameters and buffers, by name.
 WRAPQ_API TensorMap tensors_of(const torch::nn::Module& module);
-/// Gives each of a module's tensors that `values` names those values, in memory of its own.
-WRAPQ_API void assign_tensors(torch::nn::Module& module, const TensorMap& values);
 
 /// A module holder, or a shared pointer to a module.
 template <class Handle>
@@ -122,7 +120,7 @@ void save(const Handle& module, const std::filesystem::path& folder) {
 template <ModuleHandle Handle>
 void load(const std::filesystem::path& folder, const Handle& module) {
   auto model = as_model(module);
-  assign_tensors(*module.get(), load(folder, model));
+  load(folder, model, tensors_of(*module));
 }
 
 }  // namespace wrapq

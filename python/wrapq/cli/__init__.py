@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from wrapq import _C
 from wrapq.cli import quantize
+from wrapq.cli.ranks import joined_ranks, own_rank
 
 _COMMANDS = {"quantize": quantize}
 _BAD_INPUT = 2
@@ -35,15 +36,19 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"wrapq: {kind}:", *str(message).splitlines(), file=sys.stderr)
+    # Another rank speaks only to report an error, which may be its alone.
+    speaker = f"wrapq (rank {rank})" if (rank := own_rank()) else "wrapq"
+    print(f"{speaker}: {kind}:", *str(message).splitlines(), file=sys.stderr)
 
 
 def _run(argv: Sequence[str] | None) -> None:
     arguments = _parser().parse_args(argv)
     command = _COMMANDS[arguments.command]
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
-    with warnings.catch_warnings(record=True) as caught:
+    with joined_ranks(), warnings.catch_warnings(record=True) as caught:
         result: dict[str, Any] = command.run(arguments)
+    if own_rank() != 0:
+        return
     result["warnings"] = [str(warning.message) for warning in caught]
     for message in result["warnings"]:
         _say("warning", message)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from rich import progress as bars
 from rich.console import Console
 
+from wrapq.cli.ranks import own_rank
 from wrapq.shells.text_model import Progress
 
 
@@ -15,7 +16,7 @@ def progress_bars(totals: Mapping[str, int]) -> Iterator[Progress]:
 
     Only finished work stays on the screen or goes to a log, so an error is the one line there.
     """
-    console = Console(stderr=True, markup=False, highlight=False)
+    console = Console(stderr=True, markup=False, highlight=False, quiet=own_rank() != 0)
     display = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -23,7 +24,7 @@ def progress_bars(totals: Mapping[str, int]) -> Iterator[Progress]:
         bars.TimeElapsedColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=console.quiet or not console.is_terminal,
     )
     tasks: dict[str, bars.TaskID] = {}
 

@@ -1,4 +1,4 @@
-"""Reads calibration data for a text model: plain text, JSON Lines, CSV or TSV, or `.npz` batches."""
+"""Reads data for a text model: plain text, JSON Lines, CSV or TSV, or `.npz` batches."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -15,6 +15,8 @@ from wrapq.data.windows import token_windows
 DEFAULT_SAMPLES = 16
 _WINDOW_TOKENS = 512
 _CHUNK_CHARACTERS = 4096
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv")
 
 
 def read_data(
@@ -22,7 +24,7 @@ def read_data(
 ) -> list[dict[str, Tensor]]:
     """At most `samples` batches for `model`. By default that is 16 windows of a text, or every `.npz` file."""
     if not path.exists():
-        raise _C.Error(f"there is no file or folder '{path}' to calibrate on.")
+        raise _C.Error(f"there is no file or folder '{path}' to read data from.")
     if path.is_dir() or path.suffix.lower() == ".npz":
         _refuse_column(path, column)
         return read_batches(path, samples)
@@ -30,7 +32,7 @@ def read_data(
     with closing(read_texts(path, column)) as texts:
         windows = token_windows(texts, hub.tokenizer_file(model), length, samples or DEFAULT_SAMPLES)
     if not windows:
-        raise _C.Error(f"'{path}' holds no text to calibrate on.")
+        raise _C.Error(f"'{path}' holds no text to run the model on.")
     return [{"input_ids": ids} for ids in windows]
 
 
@@ -39,9 +41,9 @@ def read_texts(path: Path, column: str | None = None) -> Generator[str, None, No
     kind = path.suffix.lower()
     try:
         with path.open(encoding="utf-8-sig") as file:
-            if kind in (".jsonl", ".ndjson", ".json"):
+            if kind in _JSON_LINES:
                 pieces = (f"{text}\n" for text in json_texts(file, str(path), column))
-            elif kind in (".csv", ".tsv"):
+            elif kind in _TABLES:
                 pieces = (f"{text}\n" for text in table_texts(file, str(path), column))
             else:
                 _refuse_column(path, column)
@@ -52,6 +54,10 @@ def read_texts(path: Path, column: str | None = None) -> Generator[str, None, No
                 yield piece.encode().decode()  # JSON can spell half of a surrogate pair, which is no text.
     except UnicodeError:
         raise _C.Error(f"'{path}' is not UTF-8 text. Save it as UTF-8 text, JSON Lines or CSV.") from None
+
+
+def has_columns(path: Path) -> bool:
+    return path.suffix.lower() in _JSON_LINES + _TABLES
 
 
 def _refuse_column(path: Path, column: str | None) -> None:

@@ -1,0 +1,35 @@
+"""The command under torchrun."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+
+def _is_launched() -> bool:
+    return dist.is_available() and dist.is_torchelastic_launched()
+
+
+def own_rank() -> int:
+    """0 for a process that is alone. Only rank 0 prints and writes."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return int(os.environ["RANK"]) if _is_launched() else 0
+
+
+@contextlib.contextmanager
+def joined_ranks() -> Iterator[None]:
+    """Under torchrun, joins the other ranks, each on its own GPU if there are enough."""
+    if not _is_launched() or dist.is_initialized():
+        yield
+        return
+    has_own_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    if has_own_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if has_own_gpu else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
