@@ -9,6 +9,7 @@ option(WRAPQ_BENCHMARKS "Build the C++ benchmarks" OFF)
 
 include(cmake/Toolchain.cmake)
 include(cmake/LibTorch.cmake)
+include(cmake/Cuda.cmake)
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 find_package(nlohmann_json 3.11 REQUIRED)
 
@@ -27,14 +28,12 @@ target_link_options(wrapq PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefine
 # Each folder is an object library, so that it has only the dependencies that it names.
 function(wrapq_add_folder name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  if(NOT sources)
-    return()
-  endif()
   add_library(${name} OBJECT ${sources})
   target_include_directories(${name} PRIVATE include src .)
   target_compile_definitions(${name} PRIVATE WRAPQ_VERSION="${PROJECT_VERSION}")
   target_link_libraries(${name} PRIVATE ${ARGN} wrapq_libtorch)
   target_link_libraries(wrapq PRIVATE ${name})
+  target_precompile_headers(${name} PRIVATE <ATen/core/Tensor.h> <fmt/format.h> <filesystem>)
 endfunction()
 
 wrapq_add_folder(wrapq_core src/core wrapq_kernels nlohmann_json::nlohmann_json)
@@ -45,10 +44,9 @@ wrapq_add_folder(wrapq_steps src/steps wrapq_kernels nlohmann_json::nlohmann_jso
 wrapq_add_folder(wrapq_analysis src/analysis nlohmann_json::nlohmann_json)
 # Eigen and the comparison's loop need inlining, and at::parallel_for is inline OpenMP.
 target_compile_options(wrapq_observers PRIVATE -O2)
-set_source_files_properties(src/analysis/error_tally.cpp src/steps/gptq.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fopenmp")
-if(TARGET wrapq_wrappers)
-  target_precompile_headers(wrapq_wrappers PRIVATE <torch/nn/module.h> <torch/nn/pimpl.h>)
-endif()
+set_source_files_properties(src/analysis/error_tally.cpp src/steps/gptq.cpp PROPERTIES
+  COMPILE_OPTIONS "-O2;-fopenmp" SKIP_PRECOMPILE_HEADERS ON)
+target_precompile_headers(wrapq_wrappers PRIVATE <torch/nn/module.h> <torch/nn/pimpl.h>)
 if(WRAPQ_ONNX)
   include(cmake/Onnx.cmake)
   wrapq_add_folder(wrapq_onnx src/onnx wrapq_onnx_proto)

@@ -6,7 +6,7 @@
 
 int main(int argc, char** argv) try {
   if (argc < 2 || argc > 4) wrapq::fail("usage: decoder_layer CHECKPOINT_FOLDER [RECIPE] [OUTPUT.onnx]");
-  const wrapq::Recipe recipe(argc > 2 ? argv[2] : "w8a8");
+  const wrapq::Recipe recipe(argc > 2 ? argv[2] : "npu");
   const std::string output = argc > 3 ? argv[3] : "decoder_layer.onnx";
   const at::NoGradGuard no_gradients;
 

@@ -6,7 +6,7 @@ import wrapq
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("checkpoint", help="a Hugging Face name or folder")
-parser.add_argument("recipe", nargs="?", default="w8a8")
+parser.add_argument("recipe", nargs="?", default="npu")
 parser.add_argument("output", nargs="?", default="text_model.onnx")
 arguments = parser.parse_args()
 

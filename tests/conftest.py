@@ -136,3 +136,15 @@ def sqnr():
         return float(10 * torch.log10(expected.square().sum() / (actual - expected).square().sum()))
 
     return measure
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=[{"steps": []}, {}], ids=["plain", "steps"])
+def both_ways(request):
+    """A recipe's keywords for plain rounding, and then for the preset's steps."""
+    return request.param

@@ -39,7 +39,8 @@ void QuantLinearImpl::share_input(std::initializer_list<QuantLinearImpl*> reader
   }
 }
 
-std::vector<Tensor> QuantLinearImpl::project(const Tensor& input, std::initializer_list<QuantLinearImpl*> readers) {
+std::vector<Tensor> QuantLinearImpl::project(const Tensor& input,
+                                             std::initializer_list<QuantLinearImpl*> readers) {
   const Layer& first = (*readers.begin())->layer_;
   if (input.dim() == 0 || input.size(-1) != first.weight.size(1)) {
     fail("the Linear '{}' takes {} features, and its input has {}.", first.name, first.weight.size(1),
@@ -100,7 +101,8 @@ Tensor QuantLinearImpl::float_product(const Tensor& x) {
   }
   const int64_t block = Tap::current() == nullptr && x.numel() > 0 ? layer_.runtime_input_block() : 0;
   const Tensor input = block > 0 ? round_as_runtime(x, block) : x;
-  const bool must_convert = layer_.weight_site.rounds() || (!layer_.is_transformed() && weight().dtype() != x.dtype());
+  const bool must_convert =
+      layer_.weight_site.rounds() || (!layer_.is_transformed() && weight().dtype() != x.dtype());
   if (must_convert && !keeps_float_weight && !needs_plain_ops(x)) return product_in_parts(input);
   const Tensor weight = effective_weight(x.scalar_type());
   const Tensor bias = effective_bias(x.scalar_type());
@@ -119,7 +121,8 @@ Tensor QuantLinearImpl::product_in_parts(const Tensor& x) {
   const Tensor product = x.new_empty(shape);
   for (int64_t first = 0; first < outputs; first += step) {
     const int64_t end = std::min(first + step, outputs);
-    const Tensor part = rounds ? layer_.weight_site.quantizer->dequantized_rows(at::arange(first, end, at::kLong), x.scalar_type())
+    const Tensor part = rounds ? layer_.weight_site.quantizer->dequantized_rows(
+                                     at::arange(first, end, at::kLong), x.scalar_type())
                                : weight().slice(0, first, end);
     product.slice(-1, first, end).copy_(fast_linear(x, part.to(x.device(), x.scalar_type())));
   }

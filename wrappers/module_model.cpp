@@ -88,7 +88,8 @@ std::vector<Layer*> ModuleModel::layers() {
 std::vector<Tensor> ModuleModel::run(const Batch& batch) {
   const EvaluationScope evaluation(modules_);
   const auto mask = batch.kwargs.find("attention_mask");
-  const bool is_padded = mask != batch.kwargs.end() && mask->second.dim() == 2 && preparation() && !preparation()->converted;
+  const bool is_padded =
+      mask != batch.kwargs.end() && mask->second.dim() == 2 && preparation() && !preparation()->converted;
   const PaddingScope padding(is_padded ? mask->second.ne(0) : Tensor());
   return forward_(batch);
 }

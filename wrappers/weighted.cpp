@@ -74,7 +74,7 @@ Tensor WeightedWrapper::cached(Form form, at::ScalarType dtype, const std::funct
   const Site& site = layer_.weight_site;
   const std::lock_guard lock(caching_);
   const auto transforms = std::ssize(layer_.input_transform) + std::ssize(layer_.output_transform);
-const CacheKey key{weight().const_data_ptr(), version_of(weight()),
+  const CacheKey key{weight().const_data_ptr(), version_of(weight()),
                      site.rounds() ? site.quantizer->revision() : -transforms, form, dtype};
   if (!cache_.defined() || key != key_) {
     // What is kept may later be needed by a backward pass, which refuses inference tensors.

@@ -3,6 +3,7 @@
 #include "wrapq/analysis/compare.h"
 #include "wrapq/analysis/step_summary.h"
 #include "wrapq/analysis/verdict.h"
+#include "wrapq/core/checkpoint.h"
 #include "wrapq/core/pipeline.h"
 #include "wrapq/core/presets.h"
 #include "wrapq/core/step.h"

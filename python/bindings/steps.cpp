@@ -188,6 +188,10 @@ void set_conditioning(const LentGroupFit& self, Conditioning conditioning) {
   if (factor.defined() && fit.group().tie && !fit.group().tie(factor).equal(factor)) {
     fail("some inputs of '{}' must share a factor. Pass it through fit.group.tie.", fit.group().name());
   }
+  if (const Tensor& mix = conditioning.mix;
+      mix.defined() && !mix.mm(mix.t()).allclose(mix.new_ones({mix.size(0)}).diag(), 0, 1e-3)) {
+    fail("the mix for '{}' must be orthogonal, or the weight cannot undo it.", fit.group().name());
+  }
   fit.conditioning = std::move(conditioning);
 }
 

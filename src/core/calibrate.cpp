@@ -46,7 +46,8 @@ void observe_batches(Model& model, const BatchSource& data, int64_t total, const
   int64_t count = 0;
   while (const std::optional<Batch> batch = data()) {
     for_batch(count, [&] {
-      model.observe(*batch);
+      // A copy, since a model may change its input in place.
+      model.observe(copy_of(*batch));
       for (const auto& quantizer : watching) quantizer->check_finite();
     });
     keep_for_verdict(*model.preparation(), *batch);
@@ -57,9 +58,11 @@ void observe_batches(Model& model, const BatchSource& data, int64_t total, const
 }
 
 /// Takes all batches through one layer at a time, so that each weight is made once and then dropped.
-void observe_by_layer(Model& model, const std::vector<Batch>& batches, at::Device device, const Progress& progress) {
+void observe_by_layer(Model& model, const std::vector<Batch>& batches, at::Device device,
+                      const Progress& progress) {
   std::vector<std::unique_ptr<Stream>> streams(batches.size());
-  for (size_t i = 0; i < batches.size(); ++i) for_batch(i, [&] { streams[i] = model.open(batches[i], device); });
+  for (size_t i = 0; i < batches.size(); ++i)
+    for_batch(i, [&] { streams[i] = model.open(batches[i], device); });
   std::erase(streams, nullptr);
   const std::vector<Group> groups = model.groups();
   StandIns stand_ins;
@@ -106,7 +109,9 @@ void calibrate_at_once(Model& model, const std::vector<Batch>& batches, const Pr
   if (peers.size() > 1 || options.resume) digest.add(batches);
   // Processes that were given the same data share it out. Otherwise each has its own share already.
   const auto digests = peers.gather({{"digest", at::scalar_tensor(digest.value(), at::kLong)}});
-  const bool shared = std::ranges::all_of(digests, [&](const TensorMap& theirs) { return theirs.at("digest").item<int64_t>() == digest.value(); });
+  const bool shared = std::ranges::all_of(digests, [&](const TensorMap& theirs) {
+    return theirs.at("digest").item<int64_t>() == digest.value();
+  });
   if (shared && batches.empty()) fail(kNoBatches);
 
   std::optional<Fitting> fitting;
@@ -128,7 +133,8 @@ void calibrate_at_once(Model& model, const std::vector<Batch>& batches, const Pr
 
 bool needs_data(Model& model) { return has_steps_to_run(model) || !observing_sites(model).empty(); }
 
-void calibrate(Model& model, const BatchSource& data, const Progress& progress, const CalibrateOptions& options) {
+void calibrate(Model& model, const BatchSource& data, const Progress& progress,
+               const CalibrateOptions& options) {
   Preparation& preparation = open_preparation(model, "calibrate");
   if (!needs_data(model)) return;
   // Steps leave tensors in the model that a later backward pass may need.
@@ -144,7 +150,8 @@ void calibrate(Model& model, const BatchSource& data, const Progress& progress, 
     while (const std::optional<Batch> batch = data()) batches.push_back(copy_of(*batch));
   } else {
     batches = model.sample_data(progress);
-    if (batches.empty()) fail("calibrate: no data was given, and only a language model with a head can make its own.");
+    if (batches.empty())
+      fail("calibrate: no data was given, and only a language model with a head can make its own.");
   }
   if (!has_steps) return calibrate_at_once(model, batches, progress, options);
   const State before = capture_state(model.sites(), model.layers());

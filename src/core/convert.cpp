@@ -1,4 +1,5 @@
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/Exception.h>
 
 #include <algorithm>
@@ -84,10 +85,14 @@ std::vector<StepNote> step_notes(Model& model) {
 
 void convert(Model& model, const Progress& progress) {
   Preparation& preparation = open_preparation(model, "convert");
+  // A later backward pass needs the scales, and refuses inference tensors.
+  const c10::InferenceMode ordinary_tensors(false);
   const c10::NoGradGuard no_gradients;
   if (has_steps_to_run(model)) {
-    fail("convert: the recipe's steps have not run, since the model has seen no calibration data through calibrate. "
-         "Call calibrate first, or prepare with steps=[].");
+    fail(
+        "convert: the recipe's steps have not run, since the model has seen no calibration data through "
+        "calibrate. "
+        "Call calibrate first, or prepare with steps=[].");
   }
   const auto all = quantizers(model);
   if (needs_data(model) &&
@@ -99,14 +104,17 @@ void convert(Model& model, const Progress& progress) {
   for (const auto& quantizer : all) quantizer->check_finite();
   std::vector<std::string> unreached = freeze_activations(model);
   for (const StepNote& note : preparation.notes) {
-    if (note.step == kUnreachedNote && std::ranges::count(unreached, note.place) == 0) unreached.push_back(note.place);
+    if (note.step == kUnreachedNote && std::ranges::count(unreached, note.place) == 0)
+      unreached.push_back(note.place);
   }
   round_gains(model);
   round_weights(model, progress);
   preparation.converted = true;
   if (!unreached.empty()) {
-    TORCH_WARN("convert: no calibration batch reached these layers, so their weights are rounded plainly and their activations stay in float: ",
-               some_names(unreached));
+    TORCH_WARN(
+        "convert: no calibration batch reached these layers, so their weights are rounded plainly and their "
+        "activations stay in float: ",
+        some_names(unreached));
   }
 }
 

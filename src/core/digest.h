@@ -12,7 +12,9 @@ namespace wrapq {
 /// Tells apart things that differ by accident. It is no defence against someone who wants them to collide.
 class Digest {
  public:
-  void add(std::string_view bytes) { value_ = c10::hash_combine(value_, std::hash<std::string_view>()(bytes)); }
+  void add(std::string_view bytes) {
+    value_ = c10::hash_combine(value_, std::hash<std::string_view>()(bytes));
+  }
 
   void add(const Tensor& tensor) {
     if (!tensor.defined()) return;

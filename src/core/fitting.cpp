@@ -28,6 +28,15 @@ std::vector<int64_t> gather_numbers(Peers& peers, int64_t own) {
   return numbers;
 }
 
+/// Held out, such a batch would leave the steps nothing to judge on.
+bool is_empty_batch(const Batch& batch) {
+  std::vector<Tensor> tensors = batch.args;
+  for (const auto& entry : batch.kwargs) tensors.push_back(entry.second);
+  std::erase_if(tensors, [](const Tensor& tensor) { return !tensor.defined() || tensor.dim() == 0; });
+  return !tensors.empty() &&
+         std::ranges::all_of(tensors, [](const Tensor& tensor) { return tensor.numel() == 0; });
+}
+
 bool has_quantizer(const Group& group) {
   return std::ranges::any_of(group.layers, [](const Layer* layer) {
     return layer->input_site.quantizer || layer->weight_site.quantizer;
@@ -62,8 +71,8 @@ bool same_conditioning(const Conditioning& a, const Conditioning& b) {
 
 }  // namespace
 
-Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, Peers& peers, at::Device device,
-                 const Progress& progress)
+Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, Peers& peers,
+                 at::Device device, const Progress& progress)
     : fit_{model, peers}, device_(device), progress_(progress) {
   for (const std::string& name : model.preparation()->recipe.steps) steps_.push_back(make_step(name));
   std::ranges::stable_sort(steps_, {}, [](const auto& step) { return step->phase(); });
@@ -71,6 +80,7 @@ Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, P
   std::vector<Batch> samples;
   for (size_t index = 0; index < batches.size(); ++index) {
     try {
+      if (is_empty_batch(batches[index])) continue;
       for (Batch& sample : model.split(batches[index])) samples.push_back(std::move(sample));
     } catch (const Error& error) {
       fail("calibrate: batch {}: {}", index, error.what());
@@ -149,7 +159,8 @@ void Fitting::fit_group(GroupFit& fit, bool two_streams) const {
 void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, int64_t data_digest) {
   Model& model = fit_.model;
   const std::vector<StepNote>& notes = model.preparation()->notes;
-  const Journal journal(journal_folder, journal_folder ? journal_key(data_digest) : 0, fit_.peers.rank() == 0);
+  const Journal journal(journal_folder, journal_folder ? journal_key(data_digest) : 0,
+                        fit_.peers.rank() == 0);
   const int64_t finished = std::ranges::min(gather_numbers(fit_.peers, journal.finished()));
   const std::vector<Group> groups = model.groups();
   if (progress_) progress_("running steps", 0, std::ssize(groups));
@@ -162,7 +173,8 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
   fit_.expected.clear();
 
   const bool two_streams = needs_two_streams();
-  Samples samples(model, fit_.fitted, by_rows_ ? std::vector<Batch>() : fit_.held_out, by_rows_, two_streams, device_);
+  Samples samples(model, fit_.fitted, by_rows_ ? std::vector<Batch>() : fit_.held_out, by_rows_, two_streams,
+                  device_);
   for (size_t index = 0; index < groups.size(); ++index) {
     const Group& group = groups[index];
     const auto stage = static_cast<int64_t>(index) + 1;
@@ -170,12 +182,16 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
     Tensor weight;
     samples.enter(index, group);
     if (stage < finished) {
+      // In the order of a first run, so that the streams go on with the very same bits.
+      weight = joined_weight(group, device_);
       journal.replay(stage, model);
+      weight = absorb_transform(group.layers.front()->input_site.transform, weight);
     } else {
       if (has_quantizer(group)) {
         GroupFit fit(model, group, samples.fitted(), samples.held_out(), fit_.peers, device_);
         if (fit.has_rows()) fit_group(fit, two_streams);
-        if (!fit.has_rows()) fit.note({kUnreachedNote, group.name(), false, "no sample reached it, so it is rounded plainly"});
+        if (!fit.has_rows())
+          fit.note({kUnreachedNote, group.name(), false, "no sample reached it, so it is rounded plainly"});
         weight = fit.weight();
       }
       journal.record(stage, model, sites_of(group), group.layers, first_note);

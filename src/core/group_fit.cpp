@@ -43,7 +43,7 @@ TensorMap summary_of(const Rows& rows) {
           {"high", range.high.flatten()},
           {"extremes", longest_rows(rows.input)},
           {"sum", mass.mm(rows.input).flatten()},
-          {"squares", mass.mm(rows.input.square()).flatten()},
+          {"squares", mass.mm(rows.input * rows.input).flatten()},
           {"mass", mass.sum()}};
 }
 
@@ -61,20 +61,26 @@ Transform Conditioning::transform() const {
   // The division comes first, so that it can be folded into whatever makes the input.
   Transform ops;
   if (factor.defined()) ops.push_back({ChannelOp::Kind::divide, factor});
-  if (centre.defined()) ops.push_back({ChannelOp::Kind::subtract, factor.defined() ? centre / factor : centre});
+  if (centre.defined())
+    ops.push_back({ChannelOp::Kind::subtract, factor.defined() ? centre / factor : centre});
   if (mix.defined()) ops.push_back({ChannelOp::Kind::mix, mix});
   return ops;
 }
 
 GroupFit::GroupFit(Model& model, const Group& group, RowSource fitted, const Rows& held_out, Peers& peers,
                    at::Device device)
-    : model_(model), preparation_(*model.preparation()), group_(group), fitted_(std::move(fitted)), peers_(peers) {
+    : model_(model),
+      preparation_(*model.preparation()),
+      group_(group),
+      fitted_(std::move(fitted)),
+      peers_(peers) {
   std::vector<Tensor> weights;
   std::vector<Tensor> biases;
   for (const Layer* layer : group.layers) {
     weights.push_back(layer->stand_in ? layer->stand_in->weight : layer->float_weight().detach().to(device));
     const Tensor bias = layer->float_bias();
-    biases.push_back(bias.defined() ? bias.detach().to(device) : weights.back().new_zeros({weights.back().size(0)}));
+    biases.push_back(bias.defined() ? bias.detach().to(device)
+                                    : weights.back().new_zeros({weights.back().size(0)}));
   }
   weight_ = at::cat(weights);
   bias_ = at::cat(biases);
@@ -141,7 +147,8 @@ double GroupFit::error(const Conditioning& candidate, bool round_weights) const 
   } else if (spec != nullptr) {
     const Tensor bounds = at::stack({statistics_.low, statistics_.high});
     const Range own = min_max(x);
-    const Range far = min_max(apply_transform(transform, candidate.mix.defined() ? extremes_ : at::cat({extremes_, bounds})));
+    const Range far = min_max(
+        apply_transform(transform, candidate.mix.defined() ? extremes_ : at::cat({extremes_, bounds})));
     x = fake_quantize(x, *spec, scaling_for({own.low.minimum(far.low), own.high.maximum(far.high)}, *spec));
   }
   Tensor weight = absorb_transform(transform, probe_.weight);
@@ -176,7 +183,8 @@ void GroupFit::settle() {
 
 Tensor GroupFit::miss(const Rows& rows, const Tensor& conditioned) const {
   if (rows.wanted_output.defined()) return rows.wanted_output - fast_linear(conditioned, weight_, bias_);
-  if (rows.float_input.defined()) return fast_linear(apply_transform(settled_, rows.float_input) - conditioned, weight_);
+  if (rows.float_input.defined())
+    return fast_linear(apply_transform(settled_, rows.float_input) - conditioned, weight_);
   return {};
 }
 
@@ -195,13 +203,14 @@ const Moments& GroupFit::moments() {
   fitted_([&](const Rows& rows) {
     const Tensor weights = row_weights(rows);
     const Tensor x = apply_transform(settled_, rows.input) * weights;
-    add_product(hessian, x, x);
+    ProductOperand operand(x);
+    operand.add_product(hessian, operand);
     sum_input.addmv_(x.t(), weights.flatten());
     mass += weights.square().sum();
     if (!has_miss) return;
     const Tensor source = wants_output ? (rows.wanted_output - bias_).mul_(weights)
                                        : (apply_transform(settled_, rows.float_input) * weights).sub_(x);
-    add_product(cross, x, source);
+    operand.add_product(cross, ProductOperand(source));
     sum_source.addmv_(source.t(), weights.flatten());
   });
   mass = peers_.sum(mass);
@@ -231,7 +240,8 @@ Tensor GroupFit::rounded(Layer& layer) {
 
 void GroupFit::set_rounded(Layer& layer, const Tensor& values, const Scaling& scaling) {
   if (active_spec(layer.weight_site) == nullptr) fail("'{}' keeps its weight in float.", layer.name);
-  if (values.sizes() != layer.weight.sizes()) fail("the rounded weight of '{}' has the wrong shape.", layer.name);
+  if (values.sizes() != layer.weight.sizes())
+    fail("the rounded weight of '{}' has the wrong shape.", layer.name);
   layer.weight_site.quantizer->set_scaling(scaling);
   layer.round_weight(values);
 }
@@ -245,7 +255,8 @@ double GroupFit::error(const Layer& layer, const Tensor& values, const Tensor& o
   const auto [first, end] = rows_of(layer);
   Tensor difference = fast_linear(judge_.input, values - weight_.slice(0, first, end), offset);
   if (judge_.miss.defined()) difference.sub_(judge_.miss.slice(1, first, end));
-  return error_ratio(energy_of(difference.mul_(held_out_weights_)), judge_.energy.slice(0, first, end).sum().item<double>());
+  return error_ratio(energy_of(difference.mul_(held_out_weights_)),
+                     judge_.energy.slice(0, first, end).sum().item<double>());
 }
 
 }  // namespace wrapq

@@ -19,8 +19,8 @@ int64_t Journal::finished() const {
   return count;
 }
 
-void Journal::record(int64_t stage, Model& model, const std::vector<Site*>& sites, const std::vector<Layer*>& layers,
-                     size_t first_note) const {
+void Journal::record(int64_t stage, Model& model, const std::vector<Site*>& sites,
+                     const std::vector<Layer*>& layers, size_t first_note) const {
   if (!folder_ || !writes_) return;
   const State state = capture_state(sites, layers);
   const auto& notes = model.preparation()->notes;

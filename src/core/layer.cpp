@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linspace.h>
+#include <c10/core/GradMode.h>
 
 #include "wrapq/core/error.h"
 
@@ -20,6 +21,28 @@ bool is_narrow_integer(const Site& site) {
 Tensor sum_of_defined(const Tensor& own, const Tensor& added, at::Device device) {
   if (!added.defined()) return own;
   return own.defined() ? own + added.to(device) : added.to(device);
+}
+
+/// What the weight, as it is now, makes of all that is subtracted from its input.
+Tensor offset_of_weight(const Layer& layer) {
+  const Tensor weight = layer.weight.to(at::kFloat);
+  Tensor centre = weight.new_zeros({weight.size(1)});
+  for (auto op = layer.input_transform.rbegin(); op != layer.input_transform.rend(); ++op) {
+    const Tensor values = op->values.to(weight.device());
+    centre = op->kind == ChannelOp::Kind::subtract ? centre + values
+             : op->kind == ChannelOp::Kind::divide ? centre * values
+                                                   : apply_transform(inverse_transform({*op}), centre);
+  }
+  return apply_transform(layer.output_transform, weight.mv(centre));
+}
+
+/// The kept offset goes with the codes. A weight that is read, or trained, in float needs its own.
+Tensor current_offset(const Layer& layer) {
+  if (!layer.bias_offset.defined()) return {};
+  if (!layer.weight_site.rounds()) return offset_of_weight(layer);
+  if (!layer.weight.requires_grad() || !c10::GradMode::is_enabled()) return layer.bias_offset;
+  const Tensor own = offset_of_weight(layer);
+  return layer.bias_offset.to(own.device()) + (own - own.detach());
 }
 
 /// The even and the odd columns, without a last one that has no neighbour.
@@ -59,10 +82,12 @@ Tensor Layer::float_weight(std::optional<at::Device> device) const {
 
 Tensor Layer::float_bias() const {
   return sum_of_defined(bias.defined() ? apply_transform(output_transform, bias.to(at::kFloat)) : bias,
-                        bias_offset, weight.device());
+                        current_offset(*this), weight.device());
 }
 
-Tensor Layer::corrected_bias() const { return sum_of_defined(float_bias(), bias_correction, weight.device()); }
+Tensor Layer::corrected_bias() const {
+  return sum_of_defined(float_bias(), bias_correction, weight.device());
+}
 
 bool Layer::can_divide_outputs() const {
   if (!weight_site.quantizer) return true;
@@ -157,6 +182,8 @@ void Layer::refresh_codes() {
     mark_rounded();
   } else {
     round_weight(float_weight());
+    if (bias_offset.defined()) bias_offset = offset_of_weight(*this).cpu();
+    bias_correction = Tensor();
   }
 }
 

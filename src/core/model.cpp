@@ -1,6 +1,7 @@
 #include "wrapq/core/model.h"
 
 #include <ATen/ops/cat.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <map>
@@ -11,7 +12,8 @@ namespace {
 /// Keeps what groups read, from one of them on, for as many as fit in a budget.
 class InputCapture : public Tap {
  public:
-  InputCapture(const std::vector<Group>& groups, size_t first, int64_t budget) : end(groups.size()), first_(first), budget_(budget) {
+  InputCapture(const std::vector<Group>& groups, size_t first, int64_t budget)
+      : end(groups.size()), first_(first), budget_(budget) {
     for (size_t i = first; i < groups.size(); ++i) indices_[&groups[i].layers.front()->input_site] = i;
   }
 
@@ -19,7 +21,8 @@ class InputCapture : public Tap {
     const auto found = indices_.find(&site);
     if (found == indices_.end() || found->second >= end || x.numel() == 0) return x;
     // A copy, since the model may go on to change `x` in place.
-    const Tensor rows = PaddingScope::strip(x, site.token_axis).reshape({-1, x.size(-1)}).to(at::kFloat, false, true);
+    const Tensor rows =
+        PaddingScope::strip(x, site.token_axis).reshape({-1, x.size(-1)}).to(at::kFloat, false, true);
     Tensor& kept = inputs[found->second];
     kept = kept.defined() ? at::cat({kept, rows}) : rows;
     budget_ -= static_cast<int64_t>(rows.nbytes());
@@ -42,15 +45,36 @@ class InputCapture : public Tap {
   std::map<const Site*, size_t> indices_;
 };
 
+/// What conditioning changes in a layer.
+struct Conditioned {
+  /// Trades places with what the layer holds.
+  void swap() {
+    std::swap(site_transform, layer->input_site.transform);
+    std::swap(input_transform, layer->input_transform);
+    std::swap(bias_offset, layer->bias_offset);
+  }
+
+  Layer* layer;
+  Transform site_transform = layer->input_site.transform;
+  Transform input_transform = layer->input_transform;
+  Tensor bias_offset = layer->bias_offset;
+};
+
 /// For a model that knows no finer cut: runs all of it, and keeps the inputs of the next few groups.
 class WholeModelStream : public Stream {
  public:
-  WholeModelStream(Model& model, Batch batch) : model_(model), batch_(std::move(batch)) {}
+  WholeModelStream(Model& model, Batch batch) : model_(model), batch_(std::move(batch)) {
+    for (Layer* layer : model.layers()) at_start_.push_back({layer});
+  }
 
   Tensor input(size_t group, int64_t budget) override {
     if (group >= end_) {
       InputCapture capture(model_.groups(), group, budget);
-      model_.run(batch_);
+      // The model runs as it was, so that no input depends on when it is captured, as after resuming.
+      const auto swap_all = [this] { std::ranges::for_each(at_start_, &Conditioned::swap); };
+      swap_all();
+      const auto swap_back = c10::make_scope_exit(swap_all);
+      model_.run(copy_of(batch_));
       inputs_ = std::move(capture.inputs);
       end_ = capture.end;
     }
@@ -63,11 +87,12 @@ class WholeModelStream : public Stream {
   }
 
   void advance(size_t group) override { inputs_.erase(group); }
-  void finish() override { model_.observe(batch_); }
+  void finish() override { model_.observe(copy_of(batch_)); }
 
  private:
   Model& model_;
   Batch batch_;
+  std::vector<Conditioned> at_start_;
   std::map<size_t, Tensor> inputs_;
   size_t end_ = 0;
 };
@@ -88,7 +113,8 @@ std::vector<Group> Model::groups() {
   }
   // A tied weight cannot follow the input of one of its readers.
   std::erase_if(result, [&](const Group& group) {
-    return std::ranges::any_of(group.layers, [&](const Layer* layer) { return uses[layer->weight.unsafeGetTensorImpl()] > 1; });
+    return std::ranges::any_of(
+        group.layers, [&](const Layer* layer) { return uses[layer->weight.unsafeGetTensorImpl()] > 1; });
   });
   return result;
 }

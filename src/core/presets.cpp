@@ -54,9 +54,11 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
 Recipe with_target(Recipe recipe, const std::string& target) {
   const Recipe before(recipe.preset, recipe.target);
   const Recipe after(recipe.preset, target);
-  for (const auto field : {&Recipe::weights, &Recipe::tables, &Recipe::inputs, &Recipe::activations, &Recipe::kv_cache}) {
+  for (const auto field :
+       {&Recipe::weights, &Recipe::tables, &Recipe::inputs, &Recipe::activations, &Recipe::kv_cache}) {
     std::optional<Spec>& spec = recipe.*field;
-    if (spec && before.*field && after.*field && spec->format == (before.*field)->format) spec->format = (after.*field)->format;
+    if (spec && before.*field && after.*field && spec->format == (before.*field)->format)
+      spec->format = (after.*field)->format;
   }
   recipe.target = target;
   return recipe;

@@ -97,14 +97,17 @@ TensorMap Quantizer::state() const {
   if (!has_data()) return {};
   TensorMap state = observer_->state();
   state[kPeakKey] = finite_;
-  if (covered_.low.defined()) state.insert({{kCoveredLowKey, covered_.low}, {kCoveredHighKey, covered_.high}});
+  if (covered_.low.defined())
+    state.insert({{kCoveredLowKey, covered_.low}, {kCoveredHighKey, covered_.high}});
   return state;
 }
 
 void Quantizer::merge(const TensorMap& state) {
   if (state.empty()) return;
   TensorMap rest = state;
-  const auto take = [&](const char* key) { return rest.contains(key) ? rest.extract(key).mapped() : Tensor(); };
+  const auto take = [&](const char* key) {
+    return rest.contains(key) ? rest.extract(key).mapped() : Tensor();
+  };
   const Tensor peak = take(kPeakKey);
   const Range covered{take(kCoveredLowKey), take(kCoveredHighKey)};
   const std::lock_guard lock(observing_);
@@ -169,12 +172,14 @@ Tensor Quantizer::dequantized_rows(const Tensor& rows, at::ScalarType dtype) con
   const auto of_rows = [&](const Tensor& values) {
     return values.dim() == 2 && values.size(0) > 1 ? values.index_select(0, rows) : values;
   };
-  return dequantize_tensor(picked, spec_.format, of_rows(scale()), of_rows(zero_point()), {}, spec_.group_size, dtype);
+  return dequantize_tensor(picked, spec_.format, of_rows(scale()), of_rows(zero_point()), {},
+                           spec_.group_size, dtype);
 }
 
 void Quantizer::set_packed_codes(Tensor packed, std::vector<int64_t> shape) {
   const int64_t bits = packed_bits(Format::named(spec_.format));
-  const bool fits = bits > 0 ? packed.numel() == (c10::multiply_integers(shape) * bits + 7) / 8 : packed.sizes() == shape;
+  const bool fits =
+      bits > 0 ? packed.numel() == (c10::multiply_integers(shape) * bits + 7) / 8 : packed.sizes() == shape;
   if (!fits || !scale().defined()) fail("the codes of '{}' do not fit its shape, or lack scales.", name_);
   packed_ = std::move(packed);
   shape_ = std::move(shape);

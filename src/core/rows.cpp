@@ -1,6 +1,7 @@
 #include "core/rows.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_int_mm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linalg_vector_norm.h>
@@ -21,17 +22,27 @@ Rows join_rows(const std::vector<Rows>& parts) {
   return joined;
 }
 
+Rows slice_rows(const Rows& rows, int64_t first, int64_t end) {
+  Rows part;
+  for (const auto& [name, field] : kRowFields) {
+    if ((rows.*field).defined()) part.*field = (rows.*field).slice(0, first, end);
+  }
+  return part;
+}
+
 Rows select_rows(const Rows& rows, const Tensor& indices) {
   Rows selected;
   for (const auto& [name, field] : kRowFields) {
-    if ((rows.*field).defined() && indices.numel() > 0) selected.*field = (rows.*field).index_select(0, indices);
+    if ((rows.*field).defined() && indices.numel() > 0)
+      selected.*field = (rows.*field).index_select(0, indices);
   }
   return selected;
 }
 
 Tensor spread_indices(int64_t size, int64_t count, at::Device device) {
   const int64_t taken = std::min(size, count);
-  return (at::arange(taken, at::TensorOptions(device).dtype(at::kLong)) * size).div(std::max<int64_t>(taken, 1), "floor");
+  return (at::arange(taken, at::TensorOptions(device).dtype(at::kLong)) * size)
+      .div(std::max<int64_t>(taken, 1), "floor");
 }
 
 Rows gather_rows(const Rows& own, Peers& peers, at::Device device) {
@@ -50,17 +61,37 @@ Rows gather_rows(const Rows& own, Peers& peers, at::Device device) {
 }
 
 Tensor row_weights(const Rows& rows) {
+  // In typical rows' lengths. A longer row counts as if it were this long.
+  constexpr double kLongestInput = 4;
+  constexpr double kLongestResidual = 1.5;
   const auto capped = [](const Tensor& norms, double most) {
     const Tensor typical = norms.masked_fill(norms == 0, NAN).nanmedian();
     return (typical * most / norms).nan_to_num(1).clamp_max(1);
   };
-  const Tensor weights = capped(at::linalg_vector_norm(rows.input, 2, {1}), knob("CAPX", 4));
-  return (rows.residual_norm.defined() ? weights.minimum(capped(rows.residual_norm, knob("CAPH", 1.5))) : weights).unsqueeze(1);
+  const Tensor weights = capped(at::linalg_vector_norm(rows.input, 2, {1}), kLongestInput);
+  return (rows.residual_norm.defined() ? weights.minimum(capped(rows.residual_norm, kLongestResidual))
+                                       : weights)
+      .unsqueeze(1);
 }
 
-void add_product(Tensor& sum, const Tensor& a, const Tensor& b) {
-  const Tensor left = a.t().contiguous();
-  sum.add_(fast_linear(left, a.is_same(b) ? left : b.t()));
+ProductOperand::ProductOperand(const Tensor& rows) {
+  if (!rows.is_cpu() || !has_exact_integer_gemm(/*bounded_codes=*/false)) {
+    values_ = rows;
+    return;
+  }
+  const Spec spec{.format = "int8", .granularity = Granularity::channel, .axis = 1};
+  scale_ = scaling_for(slice_range(rows, spec), spec).scale;
+  values_ = quantize_tensor(rows, spec.format, scale_);
+}
+
+void ProductOperand::add_product(Tensor& sum, const ProductOperand& other) {
+  if (!transposed_.defined()) transposed_ = values_.t().contiguous();
+  if (!scale_.defined()) {
+    sum.add_(fast_linear(transposed_, &other == this ? transposed_ : other.values_.t()));
+    return;
+  }
+  const Tensor products = at::_int_mm(transposed_, other.values_);
+  sum.addcmul_(products.to(at::kFloat).mul_(other.scale_), scale_.t());
 }
 
 }  // namespace wrapq

@@ -14,7 +14,10 @@ inline constexpr std::array<std::pair<const char*, Tensor Rows::*>, 4> kRowField
     {"residual_norm", &Rows::residual_norm},
 }};
 
+inline constexpr int64_t kMostRowsInShare = 4096;
+
 Rows join_rows(const std::vector<Rows>& parts);
+Rows slice_rows(const Rows& rows, int64_t first, int64_t end);
 /// The rows at `indices`.
 Rows select_rows(const Rows& rows, const Tensor& indices);
 /// At most `count` indices below `size`, evenly spread.
@@ -26,7 +29,20 @@ Rows gather_rows(const Rows& own, Peers& peers, at::Device device);
 /// the rest. Its error matters relative to that, and at full weight it would be all that a fit sees.
 Tensor row_weights(const Rows& rows);
 
-/// Adds a'b to `sum`, for [rows, m] and [rows, n].
-void add_product(Tensor& sum, const Tensor& a, const Tensor& b);
+/// A matrix of [rows, columns], for products that sum over its rows. Where the CPU has integer GEMM, which is
+/// four times as fast, its columns are rounded to 8 bits: that noise is far below what any fit adds as
+/// damping.
+class ProductOperand {
+ public:
+  explicit ProductOperand(const Tensor& rows);
+
+  /// Adds this' other to `sum`. Both have at most kMostRowsInShare rows, so that int32 holds the sums.
+  void add_product(Tensor& sum, const ProductOperand& other);
+
+ private:
+  Tensor values_;
+  Tensor transposed_;
+  Tensor scale_;
+};
 
 }  // namespace wrapq

@@ -18,7 +18,9 @@ constexpr int64_t kRowsInShare = 1024;
 constexpr int64_t kHeldOutRowsOfSample = 512;
 constexpr int64_t kHeldOutRowPeriod = 8;
 
-Tensor on_device(const Tensor& tensor, at::Device device) { return tensor.defined() ? tensor.detach().to(device) : tensor; }
+Tensor on_device(const Tensor& tensor, at::Device device) {
+  return tensor.defined() ? tensor.detach().to(device) : tensor;
+}
 
 }  // namespace
 
@@ -41,12 +43,14 @@ void StandIns::update(const Tensor& weight, bool rounded) {
   int64_t first = 0;
   for (Entry& entry : latest_) {
     const Layer& layer = *entry.layer;
-    entry.exact = {weight.narrow(0, first, layer.weight.size(0)), on_device(layer.float_bias(), weight.device())};
+    entry.exact = {weight.narrow(0, first, layer.weight.size(0)),
+                   on_device(layer.float_bias(), weight.device())};
     first += layer.weight.size(0);
     const Quantizer* quantizer = layer.weight_site.quantizer.get();
     entry.rounded = !rounded || quantizer == nullptr || !quantizer->has_codes()
                         ? entry.exact
-                        : Layer::StandIn{quantizer->dequantized().to(weight.device()), on_device(layer.corrected_bias(), weight.device())};
+                        : Layer::StandIn{quantizer->dequantized().to(weight.device()),
+                                         on_device(layer.corrected_bias(), weight.device())};
   }
 }
 
@@ -56,13 +60,18 @@ void StandIns::choose(bool rounded) {
   }
 }
 
-Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out, bool by_rows,
-                 bool two_streams, at::Device device)
-    : quantizers_(quantizers(model)), sequential_(model.is_sequential()), by_rows_(by_rows), two_streams_(two_streams), device_(device) {
+Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out,
+                 bool by_rows, bool two_streams, at::Device device)
+    : quantizers_(quantizers(model)),
+      sequential_(model.is_sequential()),
+      by_rows_(by_rows),
+      two_streams_(two_streams),
+      device_(device) {
   const DisabledScope unobserved(quantizers_);
   for (const auto* batches : {&fitted, &held_out}) {
     for (const Batch& batch : *batches) {
-      samples_.push_back({model.open(batch, device), two_streams ? model.open(batch, device) : nullptr, batches == &held_out});
+      samples_.push_back({model.open(batch, device), two_streams ? model.open(batch, device) : nullptr,
+                          batches == &held_out});
     }
   }
 }
@@ -86,9 +95,12 @@ Rows Samples::rows(Sample& sample, bool held_out) {
   const int64_t budget = kKeptInputBytes / std::ssize(samples_);
   Rows result{sample.stream->input(index_, budget)};
   if (!result.input.defined()) return result;
-  if (!(min_max(result.input).high.item<float>() < INFINITY)) {
-    fail("calibrate: the data gives NaN or infinity at '{}', and steps need finite values. Drop that data, or load "
-         "the model in float32.", group_->layers.front()->input_site.name);
+  if (!std::isfinite(result.input.sum().item<float>())) {
+    fail(
+        "calibrate: the data gives NaN or infinity at '{}', and steps need finite values. Drop that data, or "
+        "load "
+        "the model in float32.",
+        group_->layers.front()->input_site.name);
   }
   if (group_->writes_residual) {
     const Tensor residual = (two_streams_ ? sample.float_stream : sample.stream)->residual();
@@ -99,7 +111,8 @@ Rows Samples::rows(Sample& sample, bool held_out) {
   }
   const int64_t count = result.input.size(0);
   if (!by_rows_ || count == 1) return result;
-  const Tensor marked = (count - 1 - at::arange(count, result.input.options().dtype(at::kLong))) % kHeldOutRowPeriod == 0;
+  const Tensor marked =
+      (count - 1 - at::arange(count, result.input.options().dtype(at::kLong))) % kHeldOutRowPeriod == 0;
   return select_rows(result, (marked == held_out).nonzero().flatten());
 }
 
@@ -113,7 +126,9 @@ RowSource Samples::fitted() {
         share.push_back(std::move(part));
       }
       if (count < kRowsInShare && (count == 0 || &sample != &samples_.back())) continue;
-      use(join_rows(std::exchange(share, {})));
+      const Rows joined = join_rows(std::exchange(share, {}));
+      for (int64_t first = 0; first < count; first += kMostRowsInShare)
+        use(slice_rows(joined, first, first + kMostRowsInShare));
       count = 0;
     }
   };
@@ -124,7 +139,8 @@ Rows Samples::held_out() {
   for (Sample& sample : samples_) {
     const Rows part = by_rows_ || sample.is_held_out ? rows(sample, true) : Rows{};
     if (!part.input.defined()) continue;
-    parts.push_back(select_rows(part, spread_indices(part.input.size(0), kHeldOutRowsOfSample, part.input.device())));
+    parts.push_back(
+        select_rows(part, spread_indices(part.input.size(0), kHeldOutRowsOfSample, part.input.device())));
   }
   return join_rows(parts);
 }

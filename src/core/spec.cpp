@@ -97,7 +97,9 @@ Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling& scaling) 
 }
 
 Tensor round_on_own_range(const Tensor& x, const Spec& spec) {
-  return fake_quantize(x, spec, scaling_for(slice_range(x.detach(), spec), spec));
+  // NaN flows on, as in the float model, and does not stop a forward pass.
+  const Range range = slice_range(x.detach(), spec);
+  return fake_quantize(x, spec, scaling_for({range.low.nan_to_num(), range.high.nan_to_num()}, spec));
 }
 
 }  // namespace wrapq

@@ -14,7 +14,8 @@ inline constexpr const char* kUnreachedNote = "all";
 inline Preparation& open_preparation(Model& model, std::string_view verb) {
   const auto preparation = model.preparation();
   if (!preparation) fail("{}: the model is not prepared. Call prepare first.", verb);
-  if (preparation->converted) fail("{}: the model is already converted. Prepare the float model again.", verb);
+  if (preparation->converted)
+    fail("{}: the model is already converted. Prepare the float model again.", verb);
   return *preparation;
 }
 

@@ -33,11 +33,16 @@ class StateWriter {
   }
 
   Json quantizer(const Quantizer& source) {
-    Json json{{"spec", spec_to_json(source.spec())}, {"aliases", source.aliases}, {"enabled", source.enabled}, {"frozen", source.frozen()}};
+    Json json{{"spec", spec_to_json(source.spec())},
+              {"aliases", source.aliases},
+              {"enabled", source.enabled},
+              {"frozen", source.frozen()}};
     if (source.scale().defined()) {
       const Tensor half = source.scale().to(at::kHalf);
-      json["scale"] = tensor(source.name() + ".scale", half.to(at::kFloat).equal(source.scale()) ? half : source.scale());
-      if (source.zero_point().any().item<bool>()) json["zero_point"] = tensor(source.name() + ".zero_point", source.zero_point());
+      json["scale"] =
+          tensor(source.name() + ".scale", half.to(at::kFloat).equal(source.scale()) ? half : source.scale());
+      if (source.zero_point().any().item<bool>())
+        json["zero_point"] = tensor(source.name() + ".zero_point", source.zero_point());
     }
     if (source.has_codes()) {
       json["codes"] = tensor(source.name() + ".codes", source.packed_codes());
@@ -66,11 +71,13 @@ class StateReader {
   Transform transform(const Json& json) const {
     Transform ops;
     for (const Json& op : json) {
-      ops.push_back({enum_named<ChannelOp::Kind>("transform", kChannelOpNames, op.at("kind").get<std::string>()),
-                     tensor(op.at("values")), op.at("stride").get<int64_t>()});
+      ops.push_back(
+          {enum_named<ChannelOp::Kind>("transform", kChannelOpNames, op.at("kind").get<std::string>()),
+           tensor(op.at("values")), op.at("stride").get<int64_t>()});
       const ChannelOp& read = ops.back();
       const int64_t axes = read.kind == ChannelOp::Kind::mix ? 2 : 1;
-      if (!read.values.defined() || read.values.dim() != axes || read.values.numel() == 0 || read.stride < 1) {
+      if (!read.values.defined() || read.values.dim() != axes || read.values.numel() == 0 ||
+          read.stride < 1) {
         fail("the transform {} is malformed.", op.dump());
       }
     }
@@ -89,9 +96,11 @@ class StateReader {
     result->enabled = json.at("enabled").get<bool>();
     if (json.contains("scale")) {
       const Tensor scale = tensor(json["scale"]).to(at::kFloat);
-      result->set_scaling({scale, json.contains("zero_point") ? tensor(json["zero_point"]) : at::zeros_like(scale, at::kInt)});
+      result->set_scaling({scale, json.contains("zero_point") ? tensor(json["zero_point"])
+                                                              : at::zeros_like(scale, at::kInt)});
     }
-    if (json.contains("codes")) result->set_packed_codes(tensor(json["codes"]), json.at("shape").get<std::vector<int64_t>>());
+    if (json.contains("codes"))
+      result->set_packed_codes(tensor(json["codes"]), json.at("shape").get<std::vector<int64_t>>());
     if (json.at("frozen").get<bool>()) result->freeze();
     return result;
   }
@@ -124,7 +133,8 @@ State capture_state(const std::vector<Site*>& sites, const std::vector<Layer*>& 
   Json layer_states = Json::object();
   for (const Site* site : sites) {
     const Quantizer* quantizer = site->quantizer.get();
-    if (quantizer != nullptr && !quantizers.contains(quantizer->name())) quantizers[quantizer->name()] = writer.quantizer(*quantizer);
+    if (quantizer != nullptr && !quantizers.contains(quantizer->name()))
+      quantizers[quantizer->name()] = writer.quantizer(*quantizer);
     site_states[site->name] = {{"quantizer", quantizer != nullptr ? Json(quantizer->name()) : Json()},
                                {"transform", writer.transform(site->name + ".transform", site->transform)}};
   }
@@ -136,7 +146,8 @@ State capture_state(const std::vector<Site*>& sites, const std::vector<Layer*>& 
         {"bias_offset", writer.tensor(layer->name + ".bias_offset", layer->bias_offset)},
         {"bias_correction", writer.tensor(layer->name + ".bias_correction", layer->bias_correction)}};
   }
-  return {{{"quantizers", quantizers}, {"sites", site_states}, {"layers", layer_states}}, std::move(writer.tensors)};
+  return {{{"quantizers", quantizers}, {"sites", site_states}, {"layers", layer_states}},
+          std::move(writer.tensors)};
 }
 
 void restore_state(Model& model, const State& state) {
@@ -154,8 +165,10 @@ void restore_state(Model& model, const State& state) {
     const Json& json = item.value();
     const Quantizer* quantizer = layer.weight_site.quantizer.get();
     const bool has_codes = quantizer != nullptr && quantizer->has_codes();
-    if (json.at("shape") != Json(layer.weight.sizes().vec()) || (has_codes && layer.weight.sizes() != quantizer->shape())) {
-      fail("the weight of '{}' is {}, and was saved as {}.", layer.name, Json(layer.weight.sizes().vec()).dump(), json["shape"].dump());
+    if (json.at("shape") != Json(layer.weight.sizes().vec()) ||
+        (has_codes && layer.weight.sizes() != quantizer->shape())) {
+      fail("the weight of '{}' is {}, and was saved as {}.", layer.name,
+           Json(layer.weight.sizes().vec()).dump(), json["shape"].dump());
     }
     layer.input_transform = reader.transform(json.at("input_transform"));
     layer.output_transform = reader.transform(json.at("output_transform"));
@@ -168,8 +181,12 @@ void restore_state(Model& model, const State& state) {
 Json notes_to_json(const std::vector<StepNote>& notes) {
   Json json = Json::array();
   for (const StepNote& note : notes) {
-    json.push_back({{"step", note.step}, {"place", note.place}, {"applied", note.applied}, {"detail", note.detail},
-                    {"error_before", note.error_before}, {"error_after", note.error_after}});
+    json.push_back({{"step", note.step},
+                    {"place", note.place},
+                    {"applied", note.applied},
+                    {"detail", note.detail},
+                    {"error_before", note.error_before},
+                    {"error_after", note.error_after}});
   }
   return json;
 }
@@ -179,8 +196,9 @@ std::vector<StepNote> notes_from_json(const Json& json) {
   const auto number = [](const Json& value) { return value.is_null() ? std::nan("") : value.get<double>(); };
   std::vector<StepNote> notes;
   for (const Json& note : json) {
-    notes.push_back({note.at("step").get<std::string>(), note.at("place").get<std::string>(), note.at("applied").get<bool>(),
-                     note.at("detail").get<std::string>(), number(note.at("error_before")), number(note.at("error_after"))});
+    notes.push_back({note.at("step").get<std::string>(), note.at("place").get<std::string>(),
+                     note.at("applied").get<bool>(), note.at("detail").get<std::string>(),
+                     number(note.at("error_before")), number(note.at("error_after"))});
   }
   return notes;
 }

@@ -31,7 +31,7 @@ class TrialRounding : public Tap {
 Tensor trial_output(Model& model, const Batch& batch, const std::function<bool(const Site&)>& chosen) {
   const DisabledScope unobserved(quantizers(model));
   const TrialRounding rounding(chosen);
-  return model.run(batch).at(0).to(at::kFloat);
+  return model.run(copy_of(batch)).at(0).to(at::kFloat);
 }
 
 }  // namespace

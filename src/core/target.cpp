@@ -10,7 +10,7 @@ const Target& Target::named(std::string_view name) {
   static const std::array<Target, 2> targets{
       Target{.name = "onnxruntime",
              .asymmetric = true,
-.negative_scales = true,
+             .negative_scales = true,
              .integer_convolution_output = true,
              .saturating_products = true,
              .weight_only_block = 32,

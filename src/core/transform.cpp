@@ -47,7 +47,9 @@ Tensor transform_rows(const Transform& transform, const Tensor& weight) {
   for (const ChannelOp& op : transform) {
     const Tensor values = op.values.to(weight.device());
     result = op.kind == ChannelOp::Kind::mix
-                 ? values.t().matmul(result.reshape({-1, values.size(0), op.stride * weight.size(1)})).view(weight.sizes())
+                 ? values.t()
+                       .matmul(result.reshape({-1, values.size(0), op.stride * weight.size(1)}))
+                       .view(weight.sizes())
                  : result / values.unsqueeze(1);
   }
   return result;
@@ -65,7 +67,8 @@ Tensor absorb_transform(const Transform& transform, const Tensor& weight) {
 Transform inverse_transform(const Transform& transform) {
   Transform inverse(transform.rbegin(), transform.rend());
   for (ChannelOp& op : inverse) {
-    if (op.kind != ChannelOp::Kind::divide && op.kind != ChannelOp::Kind::mix) fail("this transform has no inverse.");
+    if (op.kind != ChannelOp::Kind::divide && op.kind != ChannelOp::Kind::mix)
+      fail("this transform has no inverse.");
     op.values = op.kind == ChannelOp::Kind::mix ? op.values.t() : op.values.reciprocal();
   }
   return inverse;

@@ -27,6 +27,10 @@ inline constexpr const char* kMarker = "Marker";
 /// The type that a tensor has in the file. Every ordinary float type is float32.
 DataType data_type(at::ScalarType type);
 
+inline bool is_nibble(DataType type) {
+  return type == onnx::TensorProto::INT4 || type == onnx::TensorProto::UINT4;
+}
+
 /// An initializer whose values are made only while it is written.
 struct Constant {
   DataType type;

@@ -55,6 +55,9 @@ class Lowering {
 
   Name lower_marker(const Node& marker) {
     const auto& quantizer = quantizer_of(marker);
+    if (graph_.site_of(marker).role == Role::gain) {
+      return dequantized_gain(graph_, quantizer, graph_.constants.at(marker.input(0)));
+    }
     if (graph_.site_of(marker).is_constant()) return dequantized_weight(graph_, quantizer, shape_of(marker));
     const auto x = lowered(marker.input(0));
     const auto* previous = producer(marker.input(0), kMarker);
@@ -87,16 +90,26 @@ class Lowering {
       return;
     }
     const auto& quantizer = quantizer_of(*weight);
-    if (target_.reads_codes || !tables_.contains(&quantizer)) {
-      kept.set_input(1, dequantized_weight(graph_, quantizer, shape_of(*weight), /*transposed=*/true));
+    const Ints& shape = shape_of(*weight);
+    if (layer->runtime_input_block() > 0) {
+      // A product becomes a MatMulNBits only if it has its constants to itself.
+      const WeightForm own{.transposed = true, .copy = weight_only_uses_[&quantizer]++};
+      kept.set_input(1, dequantized_weight(graph_, quantizer, shape, own));
+      if (is_rounded(product.input(0))) kept.set_input(0, fence(kept.input(0)));
+    } else if (target_.requantizes && !layer->has_integer_operands()) {
+      kept.set_input(1, float_operand(quantizer, shape));
+    } else if (target_.reads_codes || !tables_.contains(&quantizer)) {
+      kept.set_input(1, dequantized_weight(graph_, quantizer, shape, {.transposed = true}));
     }
-    if (layer->has_integer_operands()) return;
-    if (layer->runtime_input_block() == 0) {
-      // Next to its DQ, the product would become a MatMulNBits, which rounds the input.
-      kept.set_input(1, fence(kept.input(1)));
-    } else if (is_rounded(product.input(0))) {
-      kept.set_input(0, fence(kept.input(0)));
-    }
+  }
+
+  /// The weight of a product that must stay in float. Next to its DQ, that would become a MatMulNBits, which
+  /// rounds the input. The DQ then runs on every call, and is quick only on bytes in these two layouts.
+  Name float_operand(const Quantizer& quantizer, const Ints& shape) {
+    const bool in_groups = quantizer.spec().granularity == Granularity::group;
+    const auto values =
+        fence(dequantized_weight(graph_, quantizer, shape, {.transposed = in_groups, .widened = true}));
+    return in_groups ? values : graph_.add("Transpose", {values}, {{"perm", Ints{1, 0}}});
   }
 
   void lower_convolution(const Node& convolution, Node& kept) {
@@ -173,6 +186,7 @@ class Lowering {
   std::unordered_map<Name, int> readers_;
   std::unordered_map<const Site*, const Layer*> layers_;
   std::set<const Quantizer*> tables_;
+  std::unordered_map<const Quantizer*, int64_t> weight_only_uses_;
   std::unordered_map<Name, Name> replacements_;
 };
 

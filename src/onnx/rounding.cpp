@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <limits>
@@ -86,12 +87,13 @@ struct StoredWeight {
   ScaleLayout layout;
 };
 
+Name codes_name(const Quantizer& quantizer) { return quantizer.name() + ".codes"; }
+
 StoredWeight store_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape) {
   const auto format = format_of(quantizer);
   const auto type = code_type(format);
   StoredWeight stored{.layout = weight_layout(quantizer, shape)};
-  stored.codes =
-      graph.constant(quantizer.name() + ".codes", {type, shape, [&] { return quantizer.codes(); }});
+  stored.codes = graph.constant(codes_name(quantizer), {type, shape, [&] { return quantizer.codes(); }});
 
   const auto scale = quantizer.scale().reshape(stored.layout.dims);
   const bool fits_half = is_grouped(quantizer) && scale.to(at::kHalf).to(at::kFloat).equal(scale);
@@ -108,11 +110,28 @@ StoredWeight store_weight(Graph& graph, const Quantizer& quantizer, const Ints& 
 /// Gather takes no 4-bit or FP8 tensor. A runtime widens those once, as it loads the file.
 Name gatherable(Graph& graph, const Name& constant) {
   const auto type = graph.constants.at(constant).type;
-  if (type == TensorProto::INT4 || type == TensorProto::UINT4) return graph.cast(constant, TensorProto::INT8);
+  if (is_nibble(type)) return graph.cast(constant, TensorProto::INT8);
   if (type == TensorProto::FLOAT8E4M3FN || type == TensorProto::FLOAT8E5M2) {
     return graph.cast(constant, TensorProto::FLOAT16);
   }
   return constant;
+}
+
+/// One input of a weight's DQ, in the given form.
+Name in_form(Graph& graph, const Name& constant, const WeightForm& form) {
+  const Constant& stored = graph.constants.at(constant);
+  Name x = constant;
+  if (form.transposed && stored.dims.size() == 2) x = graph.add("Transpose", {x}, {{"perm", Ints{1, 0}}});
+  const bool widens = is_nibble(stored.type) && (form.widened || form.copy > 0);
+  if (widens) x = graph.cast(x, TensorProto::INT8);
+  if (form.copy > 0) {
+    // Each slice takes everything, but equal nodes would be merged, so each ends elsewhere past the end.
+    const auto flat = stored.dims.empty() ? graph.add("Unsqueeze", {x, graph.ints({0})}) : x;
+    x = graph.add("Slice",
+                  {flat, graph.ints({0}), graph.ints({c10::multiply_integers(stored.dims) + form.copy})});
+    if (stored.dims.empty()) x = graph.add("Squeeze", {x});
+  }
+  return widens && !form.widened ? graph.cast(x, stored.type) : x;
 }
 
 Name as_float(Graph& graph, const Name& x, const Name& source) {
@@ -185,19 +204,20 @@ Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, c
   return graph.add("DequantizeLinear", {codes, scale, zero_point}, layout.attributes());
 }
 
-Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, bool transposed) {
+Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, WeightForm form) {
   auto stored = store_weight(graph, quantizer, shape);
   std::vector inputs{stored.codes, stored.scale};
   if (!stored.zero_point.empty()) inputs.push_back(stored.zero_point);
-  if (transposed) {
-    for (auto& input : inputs) {
-      if (graph.constants.at(input).dims.size() == 2)
-        input = graph.add("Transpose", {input}, {{"perm", Ints{1, 0}}});
-    }
-    if (stored.layout.axis) stored.layout.axis = 1 - *stored.layout.axis;
-  }
+  for (auto& input : inputs) input = in_form(graph, input, form);
+  if (form.transposed && stored.layout.axis) stored.layout.axis = 1 - *stored.layout.axis;
   inputs[1] = as_float(graph, inputs[1], stored.scale);
   return graph.add("DequantizeLinear", inputs, stored.layout.attributes());
+}
+
+Name dequantized_gain(Graph& graph, const Quantizer& quantizer, const Constant& gain) {
+  // These take the name, and so the place, of the codes that were kept at conversion.
+  graph.constant(codes_name(quantizer), quantizer.quantize(gain.load()), code_type(format_of(quantizer)));
+  return dequantized_weight(graph, quantizer, gain.dims);
 }
 
 Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shape, const Name& ids) {

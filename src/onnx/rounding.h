@@ -13,8 +13,19 @@ DataType activation_type(const Quantizer& quantizer, const Target& target);
 /// Rounds the activation `x` and back: a Q and a DQ.
 Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, const Target& target);
 
-/// The values of a weight: its codes behind a DQ. A matrix can be `transposed` while it is still codes.
-Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, bool transposed = false);
+/// What happens to a matrix before its DQ. A runtime does all of it once, as it loads the file.
+struct WeightForm {
+  bool transposed = false;
+  /// Codes of 4 bits become int8.
+  bool widened = false;
+  /// Above 0, the DQ reads copies that no DQ with another number shares.
+  int64_t copy = 0;
+};
+
+/// The values of a weight: its codes behind a DQ.
+Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, WeightForm form = {});
+/// The same for a norm's gain, which the simulation rounds anew on each call.
+Name dequantized_gain(Graph& graph, const Quantizer& quantizer, const Constant& gain);
 /// The rows of a table at `ids`. Only they are dequantized.
 Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shape, const Name& ids);
 /// The layer's bias as int32 behind a DQ.

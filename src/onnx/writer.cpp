@@ -20,8 +20,6 @@ constexpr int64_t kLeastExternalBytes = 1024;
 /// Runtimes can map external tensors that start on a page.
 constexpr int64_t kPageBytes = 4096;
 
-bool is_nibble(DataType type) { return type == TensorProto::INT4 || type == TensorProto::UINT4; }
-
 at::ScalarType element_type(DataType type) {
   static const std::map<DataType, at::ScalarType> types = {{TensorProto::FLOAT, at::kFloat},
                                                            {TensorProto::FLOAT16, at::kHalf},

@@ -15,7 +15,9 @@ class ConditioningChoice {
  public:
   /// `without` is the group's conditioning less this step's part in it.
   ConditioningChoice(GroupFit& fit, std::string step, Conditioning without)
-      : fit_(fit), best_(std::move(without)), note_{std::move(step), fit.group().name(), false, "no gain worth its cost"} {
+      : fit_(fit),
+        best_(std::move(without)),
+        note_{std::move(step), fit.group().name(), false, "no gain worth its cost"} {
     note_.error_before = note_.error_after = fit.error(best_);
     cost_ = note_.error_before * fit.price(best_) / kLeastGain;
   }

@@ -25,7 +25,8 @@ Tensor flat_matrix(int64_t size) {
   for (int64_t i = 0; i < size; ++i) {
     for (int64_t j = 0; j < size; ++j) {
       const double angle = 2 * std::numbers::pi * static_cast<double>(i * j % size) / count;
-      const double entry = is_power_of_two ? 1 - 2 * (std::popcount(static_cast<uint64_t>(i & j)) % 2) : std::cos(angle) + std::sin(angle);
+      const double entry = is_power_of_two ? 1 - 2 * (std::popcount(static_cast<uint64_t>(i & j)) % 2)
+                                           : std::cos(angle) + std::sin(angle);
       entries[i * size + j] = static_cast<float>(entry / std::sqrt(count));
     }
   }

@@ -1,4 +1,5 @@
-// GPTQ (Frantar et al., 2023), in the form that needs one factorization (LDLQ, Chee et al., 2023). It minimizes
+// GPTQ (Frantar et al., 2023), in the form that needs one factorization (LDLQ, Chee et al., 2023). It
+// minimizes
 //   |X Q' - Y|^2 + (Q - W) damping (Q - W)'
 // over rounded weights Q, where X comes from the model as rounded so far and Y from the float model.
 #include <ATen/Parallel.h>
@@ -9,6 +10,8 @@
 #include <ATen/ops/linalg_cholesky_ex.h>
 #include <ATen/ops/linspace.h>
 
+#include <set>
+
 #include "kernels/cpu/sweep.h"
 #include "steps/choice.h"
 #include "wrapq/core/error.h"
@@ -16,6 +19,10 @@
 namespace wrapq {
 namespace {
 
+inline double knob(const char* name, double usual) {
+  const char* v = std::getenv(name);
+  return v ? std::atof(v) : usual;
+}
 constexpr int64_t kUngroupedBlock = 64;
 
 /// The damped Hessian in the order of rounding, as (I + feedback) diag(costs) (I + feedback)'.
@@ -34,51 +41,77 @@ Tensor rounding_order(const Tensor& diagonal, int64_t group_size) {
   const int64_t size = group_size > 0 ? std::min(group_size, width) : width;
   const int64_t whole = width / size * size;
   const Tensor groups = diagonal.slice(0, 0, whole).view({-1, size});
-  const Tensor within = groups.argsort(/*stable=*/true, 1, /*descending=*/true) + at::arange(0, whole, size, diagonal.options().dtype(at::kLong)).unsqueeze(1);
-  const Tensor ordered = within.index_select(0, groups.sum(1).argsort(/*stable=*/true, 0, /*descending=*/true));
+  const Tensor within = groups.argsort(/*stable=*/true, 1, /*descending=*/true) +
+                        at::arange(0, whole, size, diagonal.options().dtype(at::kLong)).unsqueeze(1);
+  const Tensor ordered =
+      within.index_select(0, groups.sum(1).argsort(/*stable=*/true, 0, /*descending=*/true));
   return at::cat({ordered.flatten(), at::arange(whole, width, ordered.options())});
 }
 
-Factorization factorize(const Moments& moments, int64_t group_size, const std::string& name) {
-  const Tensor diagonal = moments.hessian.diagonal();
-  const Tensor order = rounding_order(diagonal, group_size);
-  // Cholesky's factor of the reversed matrix, reversed again, is the upper factor that sweeps need.
-  const Tensor reversed = order.flip(0);
-  // The median, since one massive channel would swamp a mean. Fewer rows for each column call for more.
+/// The lower Cholesky factor of `hessian`, damped by at least `strength`.
+Tensor damped_cholesky(const Tensor& hessian, double strength, const std::string& name) {
+  // The median, since one massive channel would swamp a mean.
+  const Tensor diagonal = hessian.diagonal();
   const Tensor typical = diagonal.masked_fill(diagonal == 0, NAN).nanmedian().nan_to_num(1);
-  double strength = knob("DAMP0", 0.01) + knob("DAMP", 1) * static_cast<double>(diagonal.numel()) / moments.rows;
+  const Tensor damping = diagonal * knob("OWN", 0.5) + typical * (1 - knob("OWN", 0.5));
   for (int attempt = 0; attempt < 6; ++attempt, strength *= 10) {
-    const Tensor damped = moments.hessian.index_select(0, reversed).index_select(1, reversed);
-    damped.diagonal().add_((diagonal.index_select(0, reversed) * knob("OWN", 0.5) + typical * (1 - knob("OWN", 0.5))) * strength);
-    const auto [lower, failure] = at::linalg_cholesky_ex(damped);
-    if (failure.item<int>() != 0) continue;
-    const Tensor pivots = lower.diagonal().flip(0);
-    Factorization result{order, lower.t().flip({0, 1}).div_(pivots.unsqueeze(1)).contiguous(), pivots.square()};
-    if (moments.pull.defined()) result.shift = at::cholesky_solve(moments.pull.index_select(0, reversed), lower).flip(0) * knob("FIT", 1);
-    return result;
+    const Tensor damped = hessian.clone();
+    damped.diagonal().add_(damping, strength);
+    const auto [lower, failure] = at::linalg_cholesky_ex(damped.t());
+    if (failure.item<int>() == 0) return lower;
   }
-  fail("gptq: the inputs of '{}' are too large for their Hessian to be factorized. Skip the layer, or drop the step.", name);
+  fail(
+      "gptq: the inputs of '{}' are too large for their Hessian to be factorized. Skip the layer, or drop "
+      "the step.",
+      name);
 }
 
-/// The scales to try on a block, [candidates, out]. They map its largest value to about the end of the format.
+Factorization factorize(const Moments& moments, int64_t group_size, bool writes_residual,
+                        const std::string& name) {
+  const Tensor order = rounding_order(moments.hessian.diagonal(), group_size);
+  // Cholesky's factor of the reversed matrix, reversed again, is the upper factor that sweeps need.
+  const Tensor reversed = order.flip(0);
+  const Tensor hessian = moments.hessian.index_select(0, reversed).index_select(1, reversed);
+  // The fewer rows there are for each column, the less they are to be believed.
+  const double doubt = static_cast<double>(order.numel()) / moments.rows;
+  const Tensor lower = damped_cholesky(hessian, 0.01 + knob("DAMP", 1) * doubt, name);
+  const Tensor pivots = lower.diagonal().flip(0);
+  Factorization result{order, lower.t().flip({0, 1}).div_(pivots.unsqueeze(1)).contiguous(), pivots.square()};
+  if (!moments.pull.defined()) return result;
+  const Tensor cautious =
+      damped_cholesky(hessian, 0.01 + (writes_residual ? knob("WDAMP", 6) : knob("RDAMP", 4)) * doubt, name);
+  result.shift = at::cholesky_solve(moments.pull.index_select(0, reversed), cautious).flip(0) *
+                 (writes_residual ? knob("WFIT", 1) : knob("RFIT", 1));
+  return result;
+}
+
+/// The scales to try on a block, [candidates, out]. They map its largest value to about the end of the
+/// format.
 Tensor candidate_scales(const Tensor& block, const Spec& spec, const Target& target) {
   const Format format = Format::named(spec.format);
   const Range range = min_max(block, Granularity::channel, 1);
   const Tensor peak = range.high.maximum(-range.low);
   const auto count = static_cast<int64_t>(knob("CANDS", 24));
-  const Tensor shrink = at::linspace(knob("SHI", 1.1), format.bits <= 4 ? knob("SLO", 0.7) : 0.95, count, peak.options()).unsqueeze(1);
-  Tensor scales = peak.masked_fill(peak == 0, 1).clamp_min(1e-30) * shrink / std::max(format.highest(), -format.lowest());
-  // Integers reach one step further below zero than above. A negative scale gives that step to a positive peak.
-  if (format.is_integer() && target.negative_scales) scales = scales * (range.high > -range.low).to(at::kFloat).mul_(-2).add_(1);
+  const Tensor shrink =
+      at::linspace(knob("SHI", 1.1), format.bits <= 4 ? knob("SLO", 0.7) : 0.95, count, peak.options())
+          .unsqueeze(1);
+  Tensor scales =
+      peak.masked_fill(peak == 0, 1).clamp_min(1e-30) * shrink / std::max(format.highest(), -format.lowest());
+  // Integers reach one step further below zero than above. A negative scale gives that step to a positive
+  // peak.
+  if (format.is_integer() && target.negative_scales)
+    scales = scales * (range.high > -range.low).to(at::kFloat).mul_(-2).add_(1);
   return storable_group_scale(scales);
 }
 
 /// Rounds one block, [columns, out], trying each row of `scales`. Returns the values and the scales it chose.
-std::pair<Tensor, Tensor> sweep_block(const Tensor& start, const Tensor& wanted, const Tensor& feedback, const Tensor& costs,
-                                      const Scaling& scaling, const Spec& spec) {
+std::pair<Tensor, Tensor> sweep_block(const Tensor& start, const Tensor& wanted, const Tensor& feedback,
+                                      const Tensor& costs, const Scaling& scaling, const Spec& spec) {
   // The sweep is sequential, and little work beside the products, so it stays on the host.
-  const std::array inputs{start.cpu().contiguous(), wanted.cpu().contiguous(), feedback.cpu().contiguous(), costs.cpu().contiguous(),
-                          scaling.scale.cpu().contiguous(), scaling.zero_point.to(at::kCPU, at::kFloat).contiguous()};
+  const std::array inputs{
+      start.cpu().contiguous(),         wanted.cpu().contiguous(),
+      feedback.cpu().contiguous(),      costs.cpu().contiguous(),
+      scaling.scale.cpu().contiguous(), scaling.zero_point.to(at::kCPU, at::kFloat).contiguous()};
   const Tensor values = inputs[0].new_empty(start.sizes());
   const Tensor chosen = inputs[0].new_empty({start.size(1)});
   const kernels::cpu::Sweep job{.format = Format::named(spec.format),
@@ -104,7 +137,8 @@ std::pair<Tensor, Tensor> sweep_block(const Tensor& start, const Tensor& wanted,
 Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& layer, Scaling& scaling) {
   const Spec& spec = layer.weight_site.quantizer->spec();
   const bool is_grouped = spec.granularity == Granularity::group;
-  const bool searches = is_grouped && spec.is_symmetric() && !spec.format.starts_with("uint") && !spec.power_of_two;
+  const bool searches =
+      is_grouped && spec.is_symmetric() && !spec.format.starts_with("uint") && !spec.power_of_two;
   const int64_t size = is_grouped ? spec.group_size : kUngroupedBlock;
   const int64_t outputs = wanted.size(1);
   const Tensor order = factors.order.cpu();
@@ -116,9 +150,13 @@ Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& la
     const Tensor own = wanted.slice(0, first, end);
     const Tensor start = first == 0 ? own : own.addmm(rows.slice(1, 0, first), errors.slice(0, 0, first));
     const int64_t group = is_grouped ? order[first].item<int64_t>() / size : 0;
-    const auto of_block = [&](const Tensor& all) { return (all.dim() == 2 ? all.select(1, group) : all).expand({1, outputs}); };
-    const Scaling tried{searches ? candidate_scales(start, spec, *layer.target) : of_block(scaling.scale), of_block(scaling.zero_point)};
-    const auto [rounded, chosen] = sweep_block(start, own, rows.slice(1, first, end), factors.costs.slice(0, first, end), tried, spec);
+    const auto of_block = [&](const Tensor& all) {
+      return (all.dim() == 2 ? all.select(1, group) : all).expand({1, outputs});
+    };
+    const Scaling tried{searches ? candidate_scales(start, spec, *layer.target) : of_block(scaling.scale),
+                        of_block(scaling.zero_point)};
+    const auto [rounded, chosen] =
+        sweep_block(start, own, rows.slice(1, first, end), factors.costs.slice(0, first, end), tried, spec);
     values.slice(0, first, end).copy_(rounded);
     errors.slice(0, first, end).copy_(own).sub_(rounded);
     if (searches) scaling.scale.select(1, group).copy_(chosen);
@@ -140,8 +178,20 @@ class Gptq : public Step {
         fit.note({"gptq", layer->name, false, "rounded plainly, since its scales run along its inputs"});
         continue;
       }
-      if (!factorizations.contains(spec.group_size)) factorizations[spec.group_size] = factorize(fit.moments(), spec.group_size, layer->name);
+      if (!factorizations.contains(spec.group_size))
+        factorizations[spec.group_size] =
+            factorize(fit.moments(), spec.group_size, fit.group().writes_residual, layer->name);
       round_layer(fit, *layer, factorizations[spec.group_size]);
+    }
+  }
+
+  void end(ModelFit& fit) override {
+    std::set<const Layer*> grouped;
+    for (const Group& group : fit.model.groups()) grouped.insert(group.layers.begin(), group.layers.end());
+    for (const Layer* layer : fit.model.layers()) {
+      if (grouped.contains(layer) || !layer->weight_site.quantizer || layer->weight_site.role != Role::weight)
+        continue;
+      fit.note({"gptq", layer->name, false, "rounded plainly, since it is a convolution or shares a weight"});
     }
   }
 
@@ -161,7 +211,8 @@ class Gptq : public Step {
     const double after = fit.error(layer, values);
     const bool applied = after < before;
     if (applied) fit.set_rounded(layer, values, searched);
-    fit.note({"gptq", layer.name, applied, applied ? "solved" : "rounded plainly, which did better on held-out rows", before, after});
+    fit.note({"gptq", layer.name, applied,
+              applied ? "solved" : "rounded plainly, which did better on held-out rows", before, after});
   }
 };
 

@@ -35,11 +35,10 @@ void promote_input(const Group& group, const std::optional<Spec>& wide) {
 
 class Promote : public Step {
  public:
-
-
   void on_group(GroupFit& fit) override {
     const Spec* spec = fit.input_spec();
-    const bool overridden = std::ranges::any_of(fit.group().layers, [](const Layer* layer) { return layer->input_site.overridden; });
+    const bool overridden = std::ranges::any_of(
+        fit.group().layers, [](const Layer* layer) { return layer->input_site.overridden; });
     if (spec == nullptr || Format::named(spec->format).bits > 8 || overridden) return;
     const double error = fit.error(fit.conditioning, /*round_weights=*/false);
     fit.note({"promote", fit.group().name(), false, "not among the worst", error, error});
@@ -57,9 +56,10 @@ class Promote : public Step {
     for (const Group& group : fit.model.groups()) groups[group.name()] = group;
     const std::optional<Spec> wide = wide_spec(fit.model.preparation()->recipe);
     for (const StepNote& note : ranked) {
-      if (note.error_before < knob("EXCESS", kLeastExcess) * typical) break;
+      if (note.error_before < kLeastExcess * typical) break;
       promote_input(groups.at(note.place), wide);
-      fit.note({"promote", note.place, true, wide ? "input in " + wide->format : "input in float", note.error_before, 0});
+      fit.note({"promote", note.place, true, wide ? "input in " + wide->format : "input in float",
+                note.error_before, 0});
     }
   }
 };

@@ -20,7 +20,9 @@ Transform stream_rotation(int64_t width) {
   return rotation;
 }
 
-void append_ops(Transform& transform, const Transform& ops) { transform.insert(transform.end(), ops.begin(), ops.end()); }
+void append_ops(Transform& transform, const Transform& ops) {
+  transform.insert(transform.end(), ops.begin(), ops.end());
+}
 
 /// Returns the operations that it adds for each token.
 double rotate_stream(const ResidualStream& stream) {
@@ -28,7 +30,8 @@ double rotate_stream(const ResidualStream& stream) {
   const Transform rotation = stream_rotation(width);
   append_ops(stream.entry->transform, rotation);
   for (const auto& branch : stream.branches) {
-    const Tensor gain = apply_transform(branch.gain->transform, branch.gain->constant->detach().to(at::kFloat)).cpu().clone();
+    const Tensor gain =
+        apply_transform(branch.gain->transform, branch.gain->constant->detach().to(at::kFloat)).cpu().clone();
     branch.gain->transform = {{ChannelOp::Kind::replace, gain.new_ones({width})}};
     for (Layer* reader : branch.readers) {
       reader->input_transform.push_back({ChannelOp::Kind::divide, gain});
@@ -37,7 +40,8 @@ double rotate_stream(const ResidualStream& stream) {
     append_ops(branch.writer->output_transform, rotation);
   }
   double operations = 0;
-  for (const ChannelOp& op : rotation) operations += 2.0 * static_cast<double>(width * (op.values.dim() == 2 ? op.values.size(0) : 1));
+  for (const ChannelOp& op : rotation)
+    operations += 2.0 * static_cast<double>(width * (op.values.dim() == 2 ? op.values.size(0) : 1));
   return operations;
 }
 
@@ -52,7 +56,8 @@ double rotate_heads(const ResidualStream& stream) {
     if (!keys || Format::named(keys->spec().format).bits > 8) continue;
     heads.queries->transform.push_back(mix);
     heads.keys->transform.push_back(mix);
-    operations += static_cast<double>(heads.width * (heads.output->weight.size(1) + heads.values->weight.size(0)));
+    operations +=
+        static_cast<double>(heads.width * (heads.output->weight.size(1) + heads.values->weight.size(0)));
   }
   return operations;
 }
@@ -62,7 +67,8 @@ std::vector<std::pair<Transform*, Transform>> transforms_of(Model& model) {
   std::vector<std::pair<Transform*, Transform>> saved;
   for (Site* site : model.sites()) saved.emplace_back(&site->transform, site->transform);
   for (Layer* layer : model.layers()) {
-    for (Transform* transform : {&layer->input_transform, &layer->output_transform}) saved.emplace_back(transform, *transform);
+    for (Transform* transform : {&layer->input_transform, &layer->output_transform})
+      saved.emplace_back(transform, *transform);
   }
   return saved;
 }
@@ -71,7 +77,8 @@ class Rotate : public Step {
  public:
   void begin(ModelFit& fit) override {
     const std::optional<ResidualStream> stream = fit.model.residual_stream();
-    if (!stream || stream->branches.empty()) return fit.note({"rotate", "model", false, "no known residual stream"});
+    if (!stream || stream->branches.empty())
+      return fit.note({"rotate", "model", false, "no known residual stream"});
     // Rotation is judged on what it changes. The writers' inputs, left to later steps, would drown that.
     std::set<const Site*> unjudged;
     double operations = 0;
@@ -93,7 +100,8 @@ class Rotate : public Step {
     if (!applied) {
       for (const auto& [transform, earlier] : saved) *transform = earlier;
     }
-    fit.note({"rotate", "model", applied, applied ? "the residual stream and the heads" : "no gain worth its cost", before, after});
+    fit.note({"rotate", "model", applied,
+              applied ? "the residual stream and the heads" : "no gain worth its cost", before, after});
   }
 };
 

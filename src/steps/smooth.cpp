@@ -33,16 +33,19 @@ class Smooth : public Step {
       const Tensor shift = centre.defined() ? centre : channels.mean * 0;
       const Tensor sizes = by_peaks ? (channels.high - shift).maximum(shift - channels.low)
                                     : (channels.mean_square - shift.square()).clamp_min(0).sqrt();
-      const Tensor factor = relative_sizes(sizes, fit.group()).pow(strength) / (by_peaks ? weight_peaks : weight_norms).pow(1 - strength);
+      const Tensor factor = relative_sizes(sizes, fit.group()).pow(strength) /
+                            (by_peaks ? weight_peaks : weight_norms).pow(1 - strength);
       return factor.clamp(1 / kWidestFactor, kWidestFactor);
     };
 
     // Peaks decide an integer range. Mean squares decide the error of a float format, or of a mixed input.
     ConditioningChoice choice(fit, "smooth", {.mix = mix});
     std::optional<std::pair<bool, double>> best;
-    for (const auto& way : {std::pair{true, 0.35}, {true, 0.5}, {true, 0.65}, {true, 0.8}, {false, 0.3}, {false, 0.5}}) {
+    for (const auto& way :
+         {std::pair{true, 0.35}, {true, 0.5}, {true, 0.65}, {true, 0.8}, {false, 0.3}, {false, 0.5}}) {
       if (way.first && way.second > 0.5 && fit.input_spec() == nullptr) continue;
-      const std::string detail = fmt::format("{} at strength {}", way.first ? "peaks" : "mean squares", way.second);
+      const std::string detail =
+          fmt::format("{} at strength {}", way.first ? "peaks" : "mean squares", way.second);
       if (choice.offer({.factor = factor_for({}, way.first, way.second), .mix = mix}, detail)) best = way;
     }
     choice.offer({channels.mean, best ? factor_for(channels.mean, best->first, best->second) : Tensor(), mix},

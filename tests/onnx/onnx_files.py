@@ -81,3 +81,9 @@ def matching_share(expected, actual):
     assert expected.shape == actual.shape
     error = (actual - expected).double().square().sum(-1)
     return float((error <= 1e-6 * expected.double().square().sum(-1)).double().mean())
+
+
+def assert_same(expected, actual):
+    """Most rows agree, and the rest differ by less than 30 dB in all."""
+    assert matching_share(expected, actual) >= 0.6
+    assert (actual - expected).double().square().sum() < 1e-3 * expected.double().square().sum()

@@ -22,7 +22,9 @@ def test_example_reports_and_exports(example, linears, language, checkpoint, tmp
     run = subprocess.run([*program, checkpoint], cwd=tmp_path, capture_output=True, encoding="utf-8")
     assert run.returncode == 0, run.stderr
     assert "Quantization Error Summary" in run.stdout
-    assert Exported(tmp_path / f"{example}.onnx").integer_products() == linears
+    file = Exported(tmp_path / f"{example}.onnx")
+    assert file.integer_products() == linears
+    assert '"npu"' in {entry.key: entry.value for entry in file.model.metadata_props}["wrapq.recipe"]
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

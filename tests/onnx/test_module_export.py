@@ -17,11 +17,13 @@ def seeded_without_gradients():
 
 
 @pytest.fixture
-def export_and_check(sqnr, tmp_path):
+def export_and_check(both_ways, sqnr, tmp_path):
     """Quantizes, exports, and compares the file with the simulation on a batch of another size."""
 
-    def run(model, shape, recipe="w8a8"):
-        quantized = wrapq.quantize(model, recipe, [torch.randn(16, *shape)])
+    def run(model, shape, preset="w8a8", **fields):
+        quantized = wrapq.quantize(
+            model, wrapq.Recipe(preset, **fields, **both_ways), [torch.randn(16, *shape)]
+        )
         file = export(quantized, tmp_path, example=torch.randn(2, *shape))
         x = torch.randn(11, *shape) * 1.5
         expected, actual = quantized(x), file(input=x)["output"]
@@ -60,7 +62,7 @@ def test_linear_runs_on_integers(shape, bias, export_and_check):
     ids=lambda spec: spec.describe(),
 )
 def test_activation_formats(spec, export_and_check):
-    export_and_check(mlp(), (5, 48), wrapq.Recipe("w8a8", overrides={"*.input_quantizer": spec}))
+    export_and_check(mlp(), (5, 48), "w8a8", overrides={"*.input_quantizer": spec})
 
 
 @pytest.mark.parametrize("preset", ["w8a8", "w4a16"])
@@ -83,12 +85,11 @@ def test_activation_formats(spec, export_and_check):
     ids=lambda spec: spec.describe(),
 )
 def test_weight_formats(spec, preset, export_and_check):
-    export_and_check(mlp(), (5, 48), wrapq.Recipe(preset, overrides={"*.weight_quantizer": spec}))
+    export_and_check(mlp(), (5, 48), preset, overrides={"*.weight_quantizer": spec})
 
 
 def test_signed_activations_are_written_unsigned(export_and_check):
-    recipe = wrapq.Recipe("w8a8", overrides={"*.input_quantizer": wrapq.Spec("int8")})
-    file = export_and_check(mlp(), (48,), recipe)
+    file = export_and_check(mlp(), (48,), "w8a8", overrides={"*.input_quantizer": wrapq.Spec("int8")})
     zero_point = file.initializers()["0.input_quantizer.zero_point"]
     assert (zero_point.data_type, zero_point.raw_data) == (onnx.TensorProto.UINT8, bytes([128]))
     assert file.integer_products() == 2
@@ -97,8 +98,12 @@ def test_signed_activations_are_written_unsigned(export_and_check):
 @pytest.mark.parametrize("output", ["uint8", "int16"])
 def test_rounded_outputs_keep_linears_on_integers(output, export_and_check):
     model = nn.Sequential(nn.Linear(48, 64, bias=False), nn.Linear(64, 10, bias=False))
-    recipe = wrapq.Recipe("w8a8", overrides={"*.output_quantizer": wrapq.Spec(output)})
-    assert export_and_check(model, (5, 48), recipe).integer_products() == 2
+    assert (
+        export_and_check(
+            model, (5, 48), "w8a8", overrides={"*.output_quantizer": wrapq.Spec(output)}
+        ).integer_products()
+        == 2
+    )
 
 
 @pytest.mark.parametrize("preset", ["w8a8", "w8a16", "w4a16"])
@@ -136,14 +141,13 @@ def test_chained_convolutions_run_on_integers(export_and_check):
 
 def test_skipped_convolution_stays_float(export_and_check):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1))
-    file = export_and_check(model, (3, 12, 12), wrapq.Recipe("w8a8", skip=["1"]))
+    file = export_and_check(model, (3, 12, 12), "w8a8", skip=["1"])
     assert file.kernels()["QLinearConv"] == 2
 
 
 def test_skipped_linear_stays_float(export_and_check):
     model = nn.Sequential(nn.Linear(48, 32), nn.Linear(32, 32), nn.Linear(32, 10))
-    recipe = wrapq.Recipe("w8a8", placement="everything", skip=["1"])
-    file = export_and_check(model, (48,), recipe)
+    file = export_and_check(model, (48,), "w8a8", placement="everything", skip=["1"])
     assert file.integer_products() == 2
     assert "QGemm" not in file.kernels()
 
@@ -157,18 +161,47 @@ class Twice(nn.Module):
         return self.layer(self.layer(x).tanh())
 
 
+def square_matrices(file):
+    return sum(list(tensor.dims) == [64, 64] for tensor in file.initializers().values())
+
+
 def test_layer_called_twice_is_stored_once(export_and_check):
     file = export_and_check(Twice(), (5, 64))
-    assert file.integer_products() == 2
-    assert sum(list(tensor.dims) == [64, 64] for tensor in file.initializers().values()) == 1
+    assert (file.integer_products(), square_matrices(file)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        wrapq.Spec("int4", group_size=32),
+        wrapq.Spec("uint4", group_size=32),
+        wrapq.Spec("int4"),
+        wrapq.Spec("int8"),
+        wrapq.Spec("int8", granularity="tensor"),
+    ],
+    ids=lambda spec: spec.describe(),
+)
+def test_each_use_of_a_weight_alone_runs_as_matmul_n_bits(spec, export_and_check):
+    model = nn.Sequential(Twice(), nn.Linear(64, 64))
+    model[1].weight = model[0].layer.weight
+    for module, uses in ((model[0], 2), (model, 3)):
+        file = export_and_check(module, (5, 64), "w4a16", weights=spec)
+        assert (file.kernels()["MatMulNBits"], square_matrices(file)) == (uses, 1)
 
 
 def test_norm_gains_are_stored_as_codes(export_and_check):
     norm = nn.LayerNorm(48)
     norm.weight.uniform_(0.5, 1.5)
     model = nn.Sequential(wrapq.QuantLayerNorm(norm), nn.Linear(48, 10))
-    file = export_and_check(model, (5, 48), wrapq.Recipe("w8a8", placement="everything"))
+    file = export_and_check(model, (5, 48), "w8a8", placement="everything")
     assert "0.weight_quantizer.codes" in file.initializers()
+
+
+def test_gain_changed_after_conversion_is_exported_as_it_is_now(sqnr, tmp_path):
+    x = torch.randn(16, 48)
+    quantized = wrapq.quantize(wrapq.QuantLayerNorm(nn.LayerNorm(48)), "npu", x)
+    quantized.weight.uniform_(0.2, 0.8)
+    assert sqnr(quantized(x), export(quantized, tmp_path, example=x)(input=x)["output"]) > 80
 
 
 def test_decoder_layer_alone(make_model, export_and_check):

@@ -5,17 +5,12 @@ import math
 import onnx
 import pytest
 import torch
-from onnx_files import export, matching_share, positions
+from onnx_files import assert_same, export, positions
 
 import wrapq
 
 PROJECTIONS = 7
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 @pytest.fixture
@@ -24,15 +19,6 @@ def quantize(make_ids):
         return wrapq.quantize(wrapq.QuantTextModel(model), recipe, [make_ids(8, 24, seed=9)])
 
     return run
-
-
-@pytest.fixture
-def assert_same(sqnr):
-    def check(expected, actual):
-        assert matching_share(expected, actual) >= 0.6
-        assert sqnr(expected, actual) > 30
-
-    return check
 
 
 def padding_mask(batch, length):
@@ -65,8 +51,8 @@ def test_steps_on_a_past_match_one_pass(tiny_model, make_ids, sqnr, tmp_path):
 
 @pytest.mark.parametrize("placement", ["matmuls", "attention", "everything"])
 @pytest.mark.parametrize("preset", ["w8a8", "w8a16", "w4a16"])
-def test_file_matches_simulation(tiny_model, preset, placement, quantize, make_ids, assert_same, tmp_path):
-    quantized = quantize(tiny_model, wrapq.Recipe(preset, placement=placement))
+def test_file_matches_simulation(tiny_model, preset, placement, quantize, make_ids, tmp_path):
+    quantized = quantize(tiny_model, wrapq.Recipe(preset, placement=placement, steps=[]))
     file = export(quantized, tmp_path)
     ids, mask = make_ids(24, 8), padding_mask(24, 8)
     expected = quantized(ids, mask, positions(mask))
@@ -97,9 +83,11 @@ def test_inputs_and_outputs_have_optimums_names(llama, quantize, tmp_path):
 
 @pytest.mark.parametrize("length", [None, 8])
 @pytest.mark.parametrize("placement", ["matmuls", "attention", "everything"])
-def test_every_8_bit_layer_runs_on_integers(make_model, placement, length, quantize, tmp_path):
+def test_every_8_bit_layer_runs_on_integers(make_model, placement, length, both_ways, quantize, tmp_path):
     model = make_model("llama", attention_bias=True, mlp_bias=True)
-    file = export(quantize(model, wrapq.Recipe("w8a8", placement=placement)), tmp_path, length=length)
+    file = export(
+        quantize(model, wrapq.Recipe("w8a8", placement=placement, **both_ways)), tmp_path, length=length
+    )
     attention_products = 2
     on_integers = PROJECTIONS + (0 if placement == "matmuls" else attention_products)
     assert file.integer_products() == 2 * on_integers
@@ -126,7 +114,7 @@ def test_4_bit_layers_are_packed_and_run_as_matmul_n_bits(llama, quantize, tmp_p
     ],
     ids=lambda spec: spec.describe(),
 )
-def test_tied_table_is_stored_once(llama, table, quantize, make_ids, assert_same, tmp_path):
+def test_tied_table_is_stored_once(llama, table, quantize, make_ids, tmp_path):
     quantized = quantize(llama, wrapq.Recipe("w8a8", overrides={"*.embed_tokens.weight_quantizer": table}))
     file = export(quantized, tmp_path)
     assert sum(math.prod(tensor.dims) == 128 * 64 for tensor in file.initializers().values()) == 1
@@ -134,7 +122,7 @@ def test_tied_table_is_stored_once(llama, table, quantize, make_ids, assert_same
     assert_same(quantized(ids), file.decode(ids)["logits"])
 
 
-def test_skipped_layers_stay_float(llama, quantize, make_ids, assert_same, tmp_path):
+def test_skipped_layers_stay_float(llama, quantize, make_ids, tmp_path):
     quantized = quantize(llama, wrapq.Recipe("w8a8", skip=["*.k_proj", "*.embed_tokens", "lm_head"]))
     file = export(quantized, tmp_path)
     assert file.initializers()["model.layers.1.self_attn.k_proj.weight"].data_type == onnx.TensorProto.FLOAT
@@ -145,9 +133,7 @@ def test_skipped_layers_stay_float(llama, quantize, make_ids, assert_same, tmp_p
 
 
 @pytest.mark.parametrize("placement", ["matmuls", "everything"])
-def test_fixed_length_has_only_static_shapes(
-    tiny_model, placement, quantize, make_ids, assert_same, tmp_path
-):
+def test_fixed_length_has_only_static_shapes(tiny_model, placement, quantize, make_ids, tmp_path):
     quantized = quantize(tiny_model, wrapq.Recipe("w8a8", placement=placement))
     file = export(quantized, tmp_path, length=9)
     assert [value.name for value in file.model.graph.input] == ["input_ids", "attention_mask"]
@@ -175,7 +161,7 @@ def test_model_without_a_head_gives_hidden_states(make_model, make_ids, sqnr, tm
     assert sqnr(model(ids).last_hidden_state, hidden) > 80
 
 
-def test_prepared_transformers_model_exports(tiny_model, make_ids, assert_same, tmp_path):
+def test_prepared_transformers_model_exports(tiny_model, make_ids, tmp_path):
     quantized = wrapq.quantize(tiny_model, "w8a8", [{"input_ids": make_ids(8, 24, seed=9)}])
     ids = make_ids(16, 6)
     assert_same(quantized(input_ids=ids).logits, export(quantized, tmp_path).decode(ids)["logits"])
@@ -188,8 +174,8 @@ def test_bfloat16_model_exports_in_float32(llama, make_ids, sqnr, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["w8a8", "w4a16"])
-def test_tensorrt_file_is_symmetric_and_plain(llama, preset, quantize, make_ids, assert_same, tmp_path):
-    quantized = quantize(llama, wrapq.Recipe(preset, target="tensorrt"))
+def test_tensorrt_file_is_symmetric_and_plain(llama, preset, both_ways, quantize, make_ids, tmp_path):
+    quantized = quantize(llama, wrapq.Recipe(preset, target="tensorrt", **both_ways))
     file = export(quantized, tmp_path, optimize=False)
     assert "Sum" not in file.ops()
     for name, tensor in file.initializers().items():

@@ -55,7 +55,7 @@ def test_weights_go_to_external_data_past_the_limit(quantized, make_ids, tmp_pat
     assert result.bytes == sum(file.stat().st_size for file in result.files)
     split = Exported((tmp_path / "a").rename(tmp_path / "moved") / "big.onnx")
     external = [t for t in split.initializers().values() if t.data_location == onnx.TensorProto.EXTERNAL]
-    assert len(external) == 15
+    assert sum(tensor.name.endswith(".codes") for tensor in external) == 15
     assert all(onnx.external_data_helper.ExternalDataInfo(tensor).offset % 4096 == 0 for tensor in external)
     assert torch.equal(split.decode(make_ids())["logits"], whole.decode(make_ids())["logits"])
 

@@ -90,7 +90,7 @@ class ByOption(HalfOfThePeak):
 
 
 def input_quantizer(spec):
-    q = wrapq.prepare(nn.Linear(2, 2), wrapq.Recipe(inputs=spec))
+    q = wrapq.prepare(nn.Linear(2, 2), wrapq.Recipe(inputs=spec, steps=[]))
     gc.collect()
     wrapq.calibrate(q, [torch.tensor([[254.0, -254.0]]), torch.ones(1, 2)])
     return wrapq.quantizers(wrapq.convert(q))["input_quantizer"]

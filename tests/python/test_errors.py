@@ -24,17 +24,20 @@ def test_misspelt_pattern(llama, fields):
         wrapq.prepare(llama, wrapq.Recipe(**fields))
 
 
-def test_nan_in_the_data(llama, make_ids):
+def test_nan_in_the_data(llama, both_ways, make_ids):
     embeddings = llama.get_input_embeddings()(make_ids()).detach()
     broken = embeddings.clone()
     broken[1, 3, 5] = torch.nan
+    q = wrapq.prepare(llama, wrapq.Recipe(**both_ways))
     with pytest.raises(ValueError, match=r"batch 1.*NaN") as error:
-        wrapq.calibrate(wrapq.prepare(llama), [{"inputs_embeds": embeddings}, {"inputs_embeds": broken}])
-    assert "model.layers.0.self_attn.q_proj.input_quantizer" in str(error.value)
+        wrapq.calibrate(q, [{"inputs_embeds": embeddings}, {"inputs_embeds": broken}])
+    # Steps check the embeddings before any layer has run.
+    place = "model.layers.0.self_attn.q_proj" if both_ways else "model"
+    assert f"'{place}.input_quantizer'" in str(error.value)
 
 
-def test_converting_without_data(llama, make_ids):
-    q = wrapq.prepare(llama)
+def test_converting_without_data(llama, both_ways, make_ids):
+    q = wrapq.prepare(llama, wrapq.Recipe(**both_ways))
     with pytest.raises(wrapq.Error, match="no calibration data"):
         wrapq.convert(q)
     with pytest.raises(wrapq.Error, match="no batch"):
@@ -93,11 +96,11 @@ class Branches(nn.Module):
         return self.used(x)
 
 
-def test_a_layer_that_no_batch_reached():
+def test_a_layer_that_no_batch_reached(both_ways):
     torch.manual_seed(0)
     model, x = Branches(), torch.randn(4, 8)
     with pytest.warns(UserWarning, match=r"spare.*extra") as caught:
-        q = wrapq.quantize(model, "w8a8", x)
+        q = wrapq.quantize(model, wrapq.Recipe(**both_ways), x)
     assert len(caught) == 1
     found = wrapq.quantizers(q)
     assert not found["spare.input_quantizer"].enabled

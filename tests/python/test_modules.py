@@ -36,7 +36,7 @@ def test_a_shell_is_the_float_layer_until_converted(shell, make, shape, sqnr):
     layer, x = make(), torch.randn(shape)
     for parameter in layer.parameters():
         nn.init.normal_(parameter)
-    q = wrapq.prepare(shell(layer), wrapq.Recipe(placement="everything"))
+    q = wrapq.prepare(shell(layer), wrapq.Recipe(placement="everything", steps=[]))
     assert q.state_dict().keys() == layer.state_dict().keys()
     torch.testing.assert_close(q(x), layer(x))
     assert 25 < sqnr(layer(x), wrapq.convert(q)(x)) < 70
@@ -73,20 +73,21 @@ def test_plain_layers_are_replaced_and_wrappers_copied():
     assert q.head.weight.data_ptr() != model.head.weight.data_ptr()
 
 
-def test_arguments_that_are_no_tensors():
+@pytest.mark.parametrize("steps", [[], ["gptq"]], ids=str)
+def test_arguments_that_are_no_tensors(steps):
     model, ids = Mixed().eval(), torch.randint(10, (2, 7))
     batches = [ids, (ids, 30.0), {"ids": ids, "extras": {"shift": [torch.tensor(-200.0)]}}]
-    q = wrapq.prepare(model)
+    q = wrapq.prepare(model, wrapq.Recipe(steps=steps))
     wrapq.calibrate(q, batches)
     low, high = wrapq.quantizers(q)["head.input_quantizer"].range()
     torch.testing.assert_close(high, model(ids, 30.0)["features"].max())
     torch.testing.assert_close(low, model(ids)["features"].min() - 200)
 
 
-def test_calibration_and_comparison_leave_no_trace():
+def test_calibration_and_comparison_leave_no_trace(both_ways):
     model, ids = Mixed(), torch.randint(10, (2, 7))
     model.conv.eval()
-    q = wrapq.quantize(model, "w8a8", ids)
+    q = wrapq.quantize(model, wrapq.Recipe(**both_ways), ids)
     result = wrapq.compare(model, q, [ids])
     assert [result.name, *(other.name for other in result.others)] == ["scores", "features"]
     for each in (model, q):

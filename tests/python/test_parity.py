@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from hard_models import with_image
 
 import wrapq
 
@@ -11,39 +12,15 @@ PLACEMENTS = ["matmuls", "attention", "everything"]
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
-@pytest.fixture
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
 def padded(ids, side, count=5):
     mask = torch.ones_like(ids)
     mask[0, slice(None, count) if side == "left" else slice(-count, None)] = 0
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
-def with_image(model, ids):
-    """One image of 4 x 6 patches, which merge into 6 tokens."""
-    config = model.config
-    ids = ids[:1].clone()
-    ids[0, 2], ids[0, 3:9], ids[0, 9] = (
-        config.vision_start_token_id,
-        config.image_token_id,
-        config.vision_end_token_id,
-    )
-    return {
-        "input_ids": ids,
-        "attention_mask": torch.ones_like(ids),
-        "mm_token_type_ids": (ids == config.image_token_id).int(),
-        "pixel_values": torch.randn(24, 12, generator=torch.Generator().manual_seed(0)),
-        "image_grid_thw": torch.tensor([[1, 4, 6]]),
-    }
-
-
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_lengths_other_than_the_calibrations(tiny_model, placement, make_ids, sqnr):
-    q = wrapq.prepare(tiny_model, wrapq.Recipe(placement=placement))
+def test_lengths_other_than_the_calibrations(tiny_model, placement, both_ways, make_ids, sqnr):
+    q = wrapq.prepare(tiny_model, wrapq.Recipe(placement=placement, **both_ways))
     wrapq.calibrate(q, [make_ids(2, 12)])
     for length in (1, 5, 40):
         ids = make_ids(3, length, seed=1)
@@ -119,10 +96,10 @@ def test_biases_everywhere(make_model, make_ids, sqnr):
 
 @pytest.mark.filterwarnings("error:prepare")
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_images(placement, make_model, make_ids, sqnr):
+def test_images(placement, both_ways, make_model, make_ids, sqnr):
     model = make_model("qwen3_vl")
     batch = with_image(model, make_ids(1, 14))
-    q = wrapq.prepare(model, wrapq.Recipe(placement=placement))
+    q = wrapq.prepare(model, wrapq.Recipe(placement=placement, **both_ways))
     wrapq.calibrate(q, batch)
     assert sqnr(model(**batch).logits, q(**batch).logits) > PARITY_DB
     assert torch.equal(q.generate(**batch, max_new_tokens=6), model.generate(**batch, max_new_tokens=6))
@@ -132,7 +109,7 @@ def test_images(placement, make_model, make_ids, sqnr):
 def test_images_reach_the_observers(make_model, make_ids):
     model = make_model("qwen3_vl")
     batch = with_image(model, make_ids(1, 14))
-    called, calibrated = wrapq.prepare(model), wrapq.prepare(model)
+    called, calibrated = (wrapq.prepare(model, wrapq.Recipe(steps=[])) for _ in range(2))
     called(**batch)
     wrapq.calibrate(calibrated, [batch])
     expected = wrapq.quantizers(wrapq.convert(called))

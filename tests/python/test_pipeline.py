@@ -17,9 +17,9 @@ def scales(model):
     return {name: quantizer.scale.tolist() for name, quantizer in wrapq.quantizers(model).items()}
 
 
-def test_the_original_is_left_as_it_was(tiny_model, make_ids):
+def test_the_original_is_left_as_it_was(tiny_model, both_ways, make_ids):
     before, types = copy.deepcopy(tiny_model.state_dict()), [type(part) for part in tiny_model.modules()]
-    q = wrapq.quantize(tiny_model, "w8a8", [make_ids()])
+    q = wrapq.quantize(tiny_model, wrapq.Recipe(**both_ways), [make_ids()])
     assert q.state_dict().keys() == before.keys()
     q.load_state_dict({name: torch.zeros_like(value) for name, value in before.items()})
     q.half()
@@ -54,16 +54,18 @@ def test_swapped_parameters_are_used(llama, make_model, make_ids, sqnr):
 
 
 @pytest.mark.parametrize(("preset", "least_db"), [("w8a8", 22), ("w8a16", 28)])
-def test_presets_round_and_stay_close(tiny_model, preset, least_db, make_ids, sqnr):
-    q = wrapq.quantize(tiny_model, preset, (make_ids(4, 24, seed) for seed in range(4)))
-    ids = make_ids(seed=9)
+def test_presets_round_and_stay_close(tiny_model, preset, least_db, both_ways, make_ids, sqnr):
+    q = wrapq.quantize(
+        tiny_model, wrapq.Recipe(preset, **both_ways), (make_ids(4, 24, seed) for seed in range(4))
+    )
+    ids = make_ids(32, 12, seed=9)
     with torch.no_grad():
         assert least_db < sqnr(tiny_model(ids).logits, q(ids).logits) < 70
-    assert q.generate(ids, max_new_tokens=3, min_new_tokens=3).shape == (2, 15)
+    assert q.generate(ids, max_new_tokens=3, min_new_tokens=3).shape == (32, 15)
 
 
 def test_w4a16_is_the_float_model_with_rounded_weights(tiny_model, make_ids, sqnr):
-    q = wrapq.quantize(tiny_model, "w4a16")
+    q = wrapq.quantize(tiny_model, wrapq.Recipe("w4a16", steps=[]))
     with torch.no_grad():
         for name, quantizer in wrapq.quantizers(q).items():
             tiny_model.get_parameter(name.removesuffix("_quantizer")).copy_(quantizer.dequantized())
@@ -71,8 +73,8 @@ def test_w4a16_is_the_float_model_with_rounded_weights(tiny_model, make_ids, sqn
         assert sqnr(tiny_model(make_ids()).logits, q(make_ids()).logits) > 28
 
 
-def test_gradients_pass_a_converted_model(llama, make_ids):
-    q = wrapq.quantize(llama, "w8a8", make_ids())
+def test_gradients_pass_a_converted_model(llama, both_ways, make_ids):
+    q = wrapq.quantize(llama, wrapq.Recipe(**both_ways), make_ids())
     q(make_ids(), labels=make_ids()).loss.backward()
     assert q.model.layers[0].mlp.up_proj.weight.grad.abs().sum() > 0
 
@@ -90,8 +92,8 @@ def test_quantizers_are_named_after_the_float_modules(tiny_model):
         found["nothing"]
 
 
-def test_disabled_quantizers_give_the_float_model(llama, make_ids, sqnr):
-    q = wrapq.quantize(llama, "w8a8", make_ids())
+def test_disabled_quantizers_give_the_float_model(llama, both_ways, make_ids, sqnr):
+    q = wrapq.quantize(llama, wrapq.Recipe(**both_ways), make_ids())
     for quantizer in wrapq.quantizers(q).values():
         quantizer.enabled = False
     with torch.no_grad():
@@ -100,7 +102,7 @@ def test_disabled_quantizers_give_the_float_model(llama, make_ids, sqnr):
 
 @pytest.mark.parametrize("placement", ["matmuls", "attention", "everything"])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_padding_sets_no_range(tiny_model, side, placement, make_ids):
+def test_padding_sets_no_range(tiny_model, side, placement, both_ways, make_ids):
     with torch.no_grad():
         tiny_model.get_input_embeddings().weight[0] = 0
         tiny_model.get_input_embeddings().weight[0, 0] = 50
@@ -112,13 +114,13 @@ def test_padding_sets_no_range(tiny_model, side, placement, make_ids):
         "attention_mask": mask,
         "position_ids": positions,
     }
-    recipe = wrapq.Recipe(placement=placement)
+    recipe = wrapq.Recipe(placement=placement, **both_ways)
     expected, actual = (scales(wrapq.quantize(tiny_model, recipe, [batch])) for batch in (ids, padded))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
 
 
-def test_every_form_of_data_gives_the_same_scales(llama, make_ids):
-    ids = make_ids()
+def test_every_form_of_data_gives_the_same_scales(llama, both_ways, make_ids):
+    ids, recipe = make_ids(), wrapq.Recipe(**both_ways)
     keywords = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     forms = [
         ids,
@@ -128,12 +130,12 @@ def test_every_form_of_data_gives_the_same_scales(llama, make_ids):
         [BatchEncoding(keywords)],
         [keywords | {"labels": ids}],
     ]
-    expected = scales(wrapq.quantize(llama, "w8a8", [ids]))
-    assert [scales(wrapq.quantize(llama, "w8a8", form)) for form in forms] == [expected] * len(forms)
+    expected = scales(wrapq.quantize(llama, recipe, [ids]))
+    assert [scales(wrapq.quantize(llama, recipe, form)) for form in forms] == [expected] * len(forms)
 
 
-def test_calibration_does_not_run_the_head(llama, make_ids):
-    q, calls = wrapq.prepare(llama), []
+def test_calibration_does_not_run_the_head(llama, both_ways, make_ids):
+    q, calls = wrapq.prepare(llama, wrapq.Recipe(**both_ways)), []
     q.lm_head.register_forward_hook(lambda *_: calls.append(1))
     wrapq.calibrate(q, [make_ids()])
     assert not calls
@@ -154,7 +156,7 @@ def test_progress_can_stop_the_work(llama, make_ids):
 
     data = iter([make_ids()] * 3)
     with pytest.raises(KeyboardInterrupt):
-        wrapq.calibrate(wrapq.prepare(llama), data, progress=interrupt)
+        wrapq.calibrate(wrapq.prepare(llama, wrapq.Recipe(steps=[])), data, progress=interrupt)
     assert len(list(data)) == 2
 
 

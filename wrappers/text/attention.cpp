@@ -60,12 +60,13 @@ bool QuantAttentionImpl::needs_explicit_scores() const {
          is_active(probabilities_);
 }
 
-Tensor QuantAttentionImpl::forward(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask, KvCache* cache) {
+Tensor QuantAttentionImpl::forward(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask,
+                                   KvCache* cache) {
   return o_proj(attend(hidden, rope, mask, cache));
 }
 
 Tensor QuantAttentionImpl::attend(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask,
-                                   KvCache* cache) {
+                                  KvCache* cache) {
   const auto heads = [&](const Tensor& x, QuantRMSNorm norm) {
     const Tensor split = x.unflatten(-1, {x.size(-1) / head_dim_, head_dim_});
     return (norm ? norm(split) : split).transpose(1, 2);

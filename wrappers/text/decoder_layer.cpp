@@ -52,7 +52,8 @@ Tensor QuantDecoderLayerImpl::forward(const Tensor& hidden, const Tensor& attent
 
 Tensor QuantDecoderLayerImpl::decode(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask,
                                      KvCache* cache) {
-  const Tensor attended = add_attention(hidden, self_attn->attend(input_layernorm(hidden), rope, mask, cache));
+  const Tensor attended =
+      add_attention(hidden, self_attn->attend(input_layernorm(hidden), rope, mask, cache));
   return add_mlp(attended, mlp->expand(post_attention_layernorm(attended)));
 }
 

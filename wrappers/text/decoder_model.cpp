@@ -14,23 +14,29 @@ Batch tokens_of(const TextInputs& inputs, int64_t row, const Tensor& indices) {
   Batch sample;
   const auto take = [&](const char* name, const Tensor& tensor, int64_t batch_axis) {
     if (!tensor.defined()) return;
-    sample.kwargs[name] = tensor.narrow(batch_axis, tensor.size(batch_axis) > 1 ? row : 0, 1).index_select(batch_axis + 1, indices);
+    sample.kwargs[name] = tensor.narrow(batch_axis, tensor.size(batch_axis) > 1 ? row : 0, 1)
+                              .index_select(batch_axis + 1, indices);
   };
   take("input_ids", inputs.input_ids, 0);
   take("inputs_embeds", inputs.inputs_embeds, 0);
-  take("position_ids", inputs.position_ids, inputs.position_ids.defined() ? inputs.position_ids.dim() - 2 : 0);
+  take("position_ids", inputs.position_ids,
+       inputs.position_ids.defined() ? inputs.position_ids.dim() - 2 : 0);
   take("visual_pos_masks", inputs.visual_pos_masks, 0);
   if (!inputs.deepstack_visual_embeds.empty() && inputs.visual_pos_masks.defined()) {
     const Tensor& where = inputs.visual_pos_masks;
-    const Tensor feature_of = where.flatten().cumsum(0).sub(1).view(where.sizes())[row].index_select(0, indices);
-    sample.kwargs["deepstack_visual_embeds"] = at::stack(inputs.deepstack_visual_embeds).index_select(1, feature_of.masked_select(sample.kwargs["visual_pos_masks"][0]));
+    const Tensor feature_of =
+        where.flatten().cumsum(0).sub(1).view(where.sizes())[row].index_select(0, indices);
+    sample.kwargs["deepstack_visual_embeds"] =
+        at::stack(inputs.deepstack_visual_embeds)
+            .index_select(1, feature_of.masked_select(sample.kwargs["visual_pos_masks"][0]));
   }
   return sample;
 }
 
 const Tensor& tokens_in(const TextInputs& inputs) {
   const Tensor& tokens = inputs.input_ids.defined() ? inputs.input_ids : inputs.inputs_embeds;
-  if (!tokens.defined() || tokens.dim() < 2) fail("a text model takes input_ids of [batch, length], or inputs_embeds.");
+  if (!tokens.defined() || tokens.dim() < 2)
+    fail("a text model takes input_ids of [batch, length], or inputs_embeds.");
   return tokens;
 }
 
@@ -93,7 +99,8 @@ std::vector<Batch> DecoderModel::split(const Batch& batch) {
     const DisabledScope unobserved(quantizers(*this));
     TextStream stream = model_->begin(inputs);
     model_->mask_for(0, stream);
-    if (!stream.hidden.isfinite().all().item<bool>()) fail("NaN or infinity at '{}', and steps need finite values.", model_->input.name);
+    if (!stream.hidden.isfinite().all().item<bool>())
+      fail("NaN or infinity at '{}', and steps need finite values.", model_->input.name);
   }
   Tensor real = real_tokens(inputs.attention_mask, 0, tokens.size(1));
   real = (real.defined() ? real : tokens.new_ones({1}, at::kBool)).expand({tokens.size(0), tokens.size(1)});
@@ -109,15 +116,17 @@ Batch DecoderModel::shortened(const Batch& sample) {
   constexpr int64_t kTrialTokens = 128;
   const TextInputs inputs = TextInputs::from_batch(sample);
   const Tensor& tokens = tokens_in(inputs);
-  return tokens_of(inputs, 0, tokens.new_ones({std::min(tokens.size(1), kTrialTokens)}, at::kLong).cumsum(0).sub(1));
+  return tokens_of(inputs, 0,
+                   tokens.new_ones({std::min(tokens.size(1), kTrialTokens)}, at::kLong).cumsum(0).sub(1));
 }
 
 std::string DecoderModel::describe() const {
   const TextConfig& c = model_->config();
   const RopeConfig& r = c.rope;
-  return fmt::format("{}", std::tuple(c.heads, c.kv_heads, c.norm_epsilon, c.activation, c.windows, static_cast<int>(r.kind), r.theta,
-                                      r.factor, r.original_length, r.low_frequency_factor, r.high_frequency_factor, r.beta_fast,
-                                      r.beta_slow, r.truncate, r.attention_factor, r.sections));
+  return fmt::format(
+      "{}", std::tuple(c.heads, c.kv_heads, c.norm_epsilon, c.activation, c.windows, static_cast<int>(r.kind),
+                       r.theta, r.factor, r.original_length, r.low_frequency_factor, r.high_frequency_factor,
+                       r.beta_fast, r.beta_slow, r.truncate, r.attention_factor, r.sections));
 }
 
 std::vector<Batch> DecoderModel::sample_data(const Progress& progress) {

@@ -15,7 +15,8 @@ class DecoderStream : public Stream {
   DecoderStream(QuantTextModelImpl& model, const TextInputs& inputs, at::Device device)
       : model_(model), text_(model.begin(inputs)) {
     // Steps measure small errors, which half types would drown.
-    for (Tensor* tensor : {&text_.hidden, &text_.rope.cos, &text_.rope.sin}) *tensor = tensor->to(device, at::kFloat);
+    for (Tensor* tensor : {&text_.hidden, &text_.rope.cos, &text_.rope.sin})
+      *tensor = tensor->to(device, at::kFloat);
     for (Tensor* tensor : {&text_.inputs.attention_mask, &text_.inputs.position_ids}) {
       if (tensor->defined()) *tensor = tensor->to(device);
     }
@@ -33,7 +34,8 @@ class DecoderStream : public Stream {
     const Tensor x = kept_.defined() ? std::exchange(kept_, {}) : compute_input(group);
     const PaddingScope padding(text_.real);
     QuantDecoderLayer& layer = model_.layers[group / kStages];
-    text_.hidden = stage_of(group) == Stage::attention_out ? layer->add_attention(text_.hidden, x) : layer->add_mlp(text_.hidden, x);
+    text_.hidden = stage_of(group) == Stage::attention_out ? layer->add_attention(text_.hidden, x)
+                                                           : layer->add_mlp(text_.hidden, x);
   }
 
   void finish() override {
@@ -86,7 +88,9 @@ Group readers_of(QuantRMSNorm& norm, std::vector<Layer*> layers) {
 Group writer_after(Layer* source, Layer* writer, int64_t repeats, int64_t width) {
   Group group{.layers = {writer}, .writes_residual = true};
   if (!source->can_divide_outputs()) return group;
-  group.fold = [=](const Tensor& factor) { source->divide_outputs(factor.view({-1, repeats, width}).select(1, 0).flatten()); };
+  group.fold = [=](const Tensor& factor) {
+    source->divide_outputs(factor.view({-1, repeats, width}).select(1, 0).flatten());
+  };
   if (repeats == 1) return group;
   group.tie = [=](const Tensor& values) {
     return values.view({-1, repeats, width}).amax(1, /*keepdim=*/true).expand({-1, repeats, width}).flatten();
@@ -102,9 +106,13 @@ std::vector<Group> DecoderModel::groups() {
   for (QuantDecoderLayer& layer : model_->layers) {
     QuantAttention& attention = layer->self_attn;
     QuantMlp& mlp = layer->mlp;
-    result.push_back(readers_of(layer->input_layernorm, {attention->q_proj->layer(), attention->k_proj->layer(), attention->v_proj->layer()}));
-    result.push_back(writer_after(attention->v_proj->layer(), attention->o_proj->layer(), config.heads / config.kv_heads, config.head_dim));
-    result.push_back(readers_of(layer->post_attention_layernorm, {mlp->gate_proj->layer(), mlp->up_proj->layer()}));
+    result.push_back(
+        readers_of(layer->input_layernorm,
+                   {attention->q_proj->layer(), attention->k_proj->layer(), attention->v_proj->layer()}));
+    result.push_back(writer_after(attention->v_proj->layer(), attention->o_proj->layer(),
+                                  config.heads / config.kv_heads, config.head_dim));
+    result.push_back(
+        readers_of(layer->post_attention_layernorm, {mlp->gate_proj->layer(), mlp->up_proj->layer()}));
     result.push_back(writer_after(mlp->up_proj->layer(), mlp->down_proj->layer(), 1, 1));
   }
   return result;
@@ -120,7 +128,8 @@ std::optional<ResidualStream> DecoderModel::residual_stream() {
       group += 2;
     }
     QuantAttention& attention = layer->self_attn;
-    stream.heads.push_back({attention->v_proj->layer(), attention->o_proj->layer(), &attention->query, &attention->key, model_->config().head_dim});
+    stream.heads.push_back({attention->v_proj->layer(), attention->o_proj->layer(), &attention->query,
+                            &attention->key, model_->config().head_dim});
   }
   return stream;
 }

@@ -115,8 +115,10 @@ void QuantTextModelImpl::add_visual_features(int64_t layer, TextStream& stream) 
   const TextInputs& inputs = stream.inputs;
   if (layer >= std::ssize(inputs.deepstack_visual_embeds)) return;
   if (!inputs.visual_pos_masks.defined()) fail("deepstack_visual_embeds need visual_pos_masks.");
-  const Tensor features = apply_transform(input.transform, inputs.deepstack_visual_embeds[layer].to(stream.hidden.options()));
-  stream.hidden = stream.hidden.index_put({inputs.visual_pos_masks.to(stream.hidden.device())}, features, /*accumulate=*/true);
+  const Tensor features =
+      apply_transform(input.transform, inputs.deepstack_visual_embeds[layer].to(stream.hidden.options()));
+  stream.hidden = stream.hidden.index_put({inputs.visual_pos_masks.to(stream.hidden.device())}, features,
+                                          /*accumulate=*/true);
 }
 
 Tensor QuantTextModelImpl::end(const TextStream& stream) {
@@ -133,12 +135,14 @@ TextOutputs QuantTextModelImpl::decode(const TextInputs& inputs) {
   const PaddingScope padding(stream.real);
   TextOutputs outputs;
   for (int64_t layer = 0; layer < config_.layers; ++layer) {
+    // As in transformers, a layer's hidden state is without the visual features that follow it.
     if (inputs.output_hidden_states) {
       outputs.hidden_states.push_back(apply_transform(inverse_transform(input.transform), stream.hidden));
     }
+    if (layer > 0) add_visual_features(layer - 1, stream);
     stream.hidden = layers[layer]->decode(stream.hidden, stream.rope, mask_for(layer, stream), inputs.cache);
-    add_visual_features(layer, stream);
   }
+  add_visual_features(config_.layers - 1, stream);
   outputs.last_hidden_state = end(stream);
   if (inputs.output_hidden_states) outputs.hidden_states.push_back(outputs.last_hidden_state);
   return outputs;

@@ -15,9 +15,10 @@ inline constexpr double kOperationsInPass = 8;
 
 /// The factor by which a change must lower the error if it adds this fraction to the operations at inference.
 /// Twice the operations must buy as much as one more bit would.
-inline double price_of(double added_fraction) { return std::pow(1 + added_fraction, knob("PRICE", 2)); }
+inline double price_of(double added_fraction) { return (1 + added_fraction) * (1 + added_fraction); }
 
-/// What is done to a group's input before it is rounded: mix((x - centre) / factor). Any part may be undefined.
+/// What is done to a group's input before it is rounded: mix((x - centre) / factor). Any part may be
+/// undefined.
 struct WRAPQ_API Conditioning {
   Transform transform() const;
 

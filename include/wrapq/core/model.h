@@ -87,7 +87,8 @@ class WRAPQ_API Model {
 
   /// Its groups in the order in which they run. By default, those of `layers()` whose weights are not tied.
   virtual std::vector<Group> groups();
-  /// Whether a stream runs only the group at hand, on its layers' stand-ins. By default it runs the whole model.
+  /// Whether a stream runs only the group at hand, on its layers' stand-ins. By default it runs the whole
+  /// model.
   virtual bool is_sequential() const { return false; }
   /// Starts `batch` on its way. A sequential model computes on `device`, and gives null for an empty batch.
   virtual std::unique_ptr<Stream> open(const Batch& batch, at::Device device);
@@ -99,7 +100,7 @@ class WRAPQ_API Model {
   /// Whatever but its weights decides what it computes.
   virtual std::string describe() const { return {}; }
 
-/// Null until prepared.
+  /// Null until prepared.
   virtual std::shared_ptr<Preparation> preparation() = 0;
   virtual void set_preparation(std::shared_ptr<Preparation> preparation) = 0;
 };

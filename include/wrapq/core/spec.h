@@ -57,6 +57,5 @@ WRAPQ_API Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling&
 
 /// Rounds `x` and back, with scales that cover its own extremes.
 WRAPQ_API Tensor round_on_own_range(const Tensor& x, const Spec& spec);
-inline double knob(const char* name, double usual) { const char* v = std::getenv(name); return v ? std::atof(v) : usual; }
 
 }  // namespace wrapq

@@ -12,8 +12,8 @@ namespace wrapq {
 
 /// The whole model as steps see it.
 struct WRAPQ_API ModelFit {
-  /// The squared error of the model's first output on samples that are not fitted, as a fraction of its energy,
-  /// when the sites that `chosen` accepts are rounded plainly, each on its own range.
+  /// The squared error of the model's first output on samples that are not fitted, as a fraction of its
+  /// energy, when the sites that `chosen` accepts are rounded plainly, each on its own range.
   double error(const std::function<bool(const Site&)>& chosen);
   /// Records a decision, in place of the same step's earlier one on the same place.
   void note(StepNote note);
@@ -40,8 +40,8 @@ class WRAPQ_API Step {
   virtual void begin(ModelFit& /*fit*/) {}
   /// For each group, in the order in which the model runs them.
   virtual void on_group(GroupFit& /*fit*/) {}
-  /// After all groups, and before ranges are set. A resumed run skips finished groups, so a step keeps what it
-  /// needs here in its notes.
+  /// After all groups, and before ranges are set. A resumed run skips finished groups, so a step keeps what
+  /// it needs here in its notes.
   virtual void end(ModelFit& /*fit*/) {}
   /// After ranges are set.
   virtual void tune(ModelFit& /*fit*/, const Progress& /*progress*/) {}

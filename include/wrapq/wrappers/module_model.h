@@ -81,7 +81,8 @@ void prepare(const Handle& module, const Recipe& recipe) {
 
 /// `batches` is any range of tensors or of `Batch`es.
 template <ModuleHandle Handle, class Batches = std::vector<Batch>>
-void calibrate(const Handle& module, const Batches& batches, const Progress& progress = {}, const CalibrateOptions& options = {}) {
+void calibrate(const Handle& module, const Batches& batches, const Progress& progress = {},
+               const CalibrateOptions& options = {}) {
   auto model = as_model(module);
   calibrate(model, batch_source(batches), progress, options);
 }

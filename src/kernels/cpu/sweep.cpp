@@ -33,20 +33,45 @@ struct SweepTile {
   Lanes zero_points{};
 };
 
+/// The sums stay in registers only if they are named vectors: an array of them would go through memory.
+template <int kBytes>
+Lanes add_shares(const Lanes& start, const float* shares, const Lanes* errors, int64_t count) {
+  using Vector [[gnu::vector_size(kBytes), gnu::may_alias]] = float;
+  Lanes sum = start;
+  Vector* sums = reinterpret_cast<Vector*>(&sum);  // NOLINT(modernize-use-auto): g++ would deduce float
+  for (size_t first = 0; first < sizeof(Lanes) / kBytes; first += 4) {
+    Vector a = sums[first];
+    Vector b = sums[first + 1];
+    Vector c = sums[first + 2];
+    Vector d = sums[first + 3];
+    for (int64_t j = 0; j < count; ++j) {
+      const Vector* error = reinterpret_cast<const Vector*>(errors + j) + first;
+      a += shares[j] * error[0];
+      b += shares[j] * error[1];
+      c += shares[j] * error[2];
+      d += shares[j] * error[3];
+    }
+    sums[first] = a;
+    sums[first + 1] = b;
+    sums[first + 2] = c;
+    sums[first + 3] = d;
+  }
+  return sum;
+}
+
 /// Fills the tile's values, and returns each output's cost.
 template <class Round>
 Lanes sweep_tile(const Sweep& job, SweepTile& tile, const Lanes& scales, Round round) {
+  const Isa isa = active_isa();
   Lanes cost{};
   for (int64_t k = 0; k < job.columns; ++k) {
-    Lanes x = tile.start[k];
-    for (int64_t j = 0; j < k; ++j) {
-      const float share = job.feedback[k * job.columns + j];
-      const Lanes& error = tile.errors[j];
-#pragma GCC unroll 64
-      for (int64_t lane = 0; lane < kSweepLanes; ++lane) x[lane] += share * error[lane];
-    }
+    const float* shares = job.feedback + k * job.columns;
+    const Lanes x = isa == Isa::avx512 ? add_shares<64>(tile.start[k], shares, tile.errors.data(), k)
+                    : isa == Isa::avx2 ? add_shares<32>(tile.start[k], shares, tile.errors.data(), k)
+                                       : add_shares<16>(tile.start[k], shares, tile.errors.data(), k);
     Lanes value;
-    for (int64_t lane = 0; lane < kSweepLanes; ++lane) value[lane] = round(x[lane], scales[lane], tile.zero_points[lane]);
+    for (int64_t lane = 0; lane < kSweepLanes; ++lane)
+      value[lane] = round(x[lane], scales[lane], tile.zero_points[lane]);
     const float price = job.costs[k];
     Lanes error = tile.wanted[k];
     for (int64_t lane = 0; lane < kSweepLanes; ++lane) {
@@ -66,7 +91,8 @@ void sweep(const Sweep& job, int64_t begin, int64_t end) {
   const auto run = [&](const Lanes& scales) {
     Lanes cost{};
     with_grid(job.format, [&]<class Grid>(Grid grid) {
-      cost = vectorized([&] { return sweep_tile(job, tile, scales, Arithmetic<Operation::fake_quantize, Grid>{grid}); });
+      cost = vectorized(
+          [&] { return sweep_tile(job, tile, scales, Arithmetic<Operation::fake_quantize, Grid>{grid}); });
     });
     return cost;
   };
@@ -91,7 +117,8 @@ void sweep(const Sweep& job, int64_t begin, int64_t end) {
     }
     run(best);
     std::copy_n(best.values.begin(), count, job.chosen + first);
-    for (int64_t k = 0; k < job.columns; ++k) std::copy_n(tile.values[k].values.begin(), count, job.values + k * job.outputs + first);
+    for (int64_t k = 0; k < job.columns; ++k)
+      std::copy_n(tile.values[k].values.begin(), count, job.values + k * job.outputs + first);
   }
 }
 

@@ -15,11 +15,12 @@ struct Sweep {
   int64_t columns;
   int64_t outputs;
   int64_t candidates;
-  const float* start;        ///< [columns, outputs]: `wanted`, plus the errors passed on by earlier blocks
-  const float* wanted;       ///< [columns, outputs]
-  const float* feedback;     ///< [columns, columns]: how much of column j's error goes to column k > j, at [k, j]
-  const float* costs;        ///< [columns]: what a squared rounding error costs
-  const float* scales;       ///< [candidates, outputs]
+  const float* start;   ///< [columns, outputs]: `wanted`, plus the errors passed on by earlier blocks
+  const float* wanted;  ///< [columns, outputs]
+  const float*
+      feedback;         ///< [columns, columns]: how much of column j's error goes to column k > j, at [k, j]
+  const float* costs;   ///< [columns]: what a squared rounding error costs
+  const float* scales;  ///< [candidates, outputs]
   const float* zero_points;  ///< [outputs]
   float* values;             ///< [columns, outputs]: the result under each output's cheapest scale
   float* chosen;             ///< [outputs]: that scale

@@ -17,7 +17,7 @@ class WRAPQ_API QuantAttentionImpl : public Wrapper {
                  KvCache* cache = nullptr);
   /// The input of `o_proj`.
   Tensor attend(const Tensor& hidden, const RopeTables& rope, const AttentionMask& mask, KvCache* cache);
-/// Whether the scores must be a tensor of their own, and so need a mask that is one.
+  /// Whether the scores must be a tensor of their own, and so need a mask that is one.
   bool needs_explicit_scores() const;
 
   QuantLinear q_proj;

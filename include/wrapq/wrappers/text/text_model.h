@@ -83,7 +83,6 @@ class WRAPQ_API QuantTextModelImpl : public Wrapper {
   Site input{Role::other};
 
  private:
-
   TextConfig config_;
   std::string prefix_;
 };

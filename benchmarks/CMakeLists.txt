@@ -1,0 +1,4 @@
+find_package(benchmark REQUIRED)
+
+add_executable(wrapq_kernel_benchmarks kernels.cpp)
+target_link_libraries(wrapq_kernel_benchmarks PRIVATE wrapq_format wrapq_kernels benchmark::benchmark)

@@ -1,0 +1,120 @@
+// What the CUDA kernels share: each thread takes a pack of neighbouring elements, in vector loads and stores.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "kernels/jobs.h"
+
+namespace wrapq::kernels::cuda {
+
+inline constexpr int kPackSize = 8;  // 16 bytes of float16, the widest load
+inline constexpr int kBlockSize = 256;
+inline constexpr int kWarpSize = 32;
+
+template <class T>
+struct alignas(sizeof(T) * kPackSize < 16 ? sizeof(T) * kPackSize : 16) Pack {
+  T values[kPackSize];
+};
+
+/// Whether `count` elements at `data` can move as one vector. A view may start at any element.
+template <class T>
+__device__ bool is_whole_pack(const T* data, int count) {
+  return count == kPackSize && reinterpret_cast<uintptr_t>(data) % alignof(Pack<T>) == 0;
+}
+
+template <class T>
+__device__ Pack<float> load_as(const void* data, int64_t start, int count) {
+  const T* from = static_cast<const T*>(data) + start;
+  Pack<T> stored;
+  if (is_whole_pack(from, count)) {
+    stored = *reinterpret_cast<const Pack<T>*>(from);
+  } else {
+    WRAPQ_UNROLL
+    for (int i = 0; i < kPackSize; ++i) stored.values[i] = from[at_most(i, count - 1)];
+  }
+  Pack<float> pack;
+  WRAPQ_UNROLL
+  for (int i = 0; i < kPackSize; ++i) pack.values[i] = static_cast<float>(stored.values[i]);
+  return pack;
+}
+
+template <class T, class Through = float>
+__device__ void store_as(const Pack<float>& pack, void* data, int64_t start, int count) {
+  T* to = static_cast<T*>(data) + start;
+  Pack<T> stored;
+  WRAPQ_UNROLL
+  for (int i = 0; i < kPackSize; ++i) stored.values[i] = static_cast<T>(static_cast<Through>(pack.values[i]));
+  if (is_whole_pack(to, count)) {
+    *reinterpret_cast<Pack<T>*>(to) = stored;
+    return;
+  }
+  WRAPQ_UNROLL
+  for (int i = 0; i < kPackSize; ++i) {
+    if (i < count) to[i] = stored.values[i];
+  }
+}
+
+// All threads take the same case, so the switches cost less than a kernel for each type would to compile.
+
+/// `count` elements from `start` on, at least one. The last is repeated to fill the pack.
+__device__ __forceinline__ Pack<float> load(Source source, int64_t start, int count) {
+  switch (source.type) {
+    case Type::float32:
+      return load_as<float>(source.data, start, count);
+    case Type::float16:
+      return load_as<__half>(source.data, start, count);
+    case Type::bfloat16:
+      return load_as<__nv_bfloat16>(source.data, start, count);
+    case Type::int8:
+      return load_as<int8_t>(source.data, start, count);
+    case Type::uint8:
+      return load_as<uint8_t>(source.data, start, count);
+    case Type::int16:
+      return load_as<int16_t>(source.data, start, count);
+    default:
+      return load_as<uint16_t>(source.data, start, count);
+  }
+}
+
+__device__ __forceinline__ void store(const Pack<float>& pack, Destination to, int64_t start, int count) {
+  switch (to.type) {
+    case Type::float32:
+      return store_as<float>(pack, to.data, start, count);
+    case Type::float16:
+      return store_as<__half>(pack, to.data, start, count);
+    case Type::bfloat16:
+      return store_as<__nv_bfloat16>(pack, to.data, start, count);
+    case Type::int8:
+    case Type::uint8:
+      return store_as<uint8_t, int32_t>(pack, to.data, start, count);
+    default:
+      return store_as<uint16_t, int32_t>(pack, to.data, start, count);
+  }
+}
+
+__device__ __forceinline__ int64_t thread_number() { return int64_t{blockIdx.x} * kBlockSize + threadIdx.x; }
+
+__device__ __forceinline__ int64_t thread_count() { return int64_t{gridDim.x} * kBlockSize; }
+
+/// How many of `size` elements the pack at `start` holds; none past the end.
+__device__ __forceinline__ int pack_count(int64_t start, int64_t size) {
+  return static_cast<int>(at_least<int64_t>(at_most<int64_t>(size - start, kPackSize), 0));
+}
+
+/// Queues `kernel` on at least `threads` threads, in whole blocks.
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t threads, void* stream, Arguments... arguments) {
+  const auto blocks = static_cast<unsigned>(divide_up(threads, kBlockSize));
+  kernel<<<blocks, kBlockSize, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
+    throw std::runtime_error(std::string("wrapq's CUDA kernel did not start: ") + cudaGetErrorString(error) +
+                             ". Check the driver, and that CMAKE_CUDA_ARCHITECTURES covers this GPU.");
+  }
+}
+
+}  // namespace wrapq::kernels::cuda
