@@ -82,7 +82,8 @@ stub: all
 
 bench: all
 	for program in $$(find build -type f -executable -name '*bench*'); do $$program || exit; done
-	for script in benchmarks/*.py; do $(BIN)/python $$script || exit; done
+	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/text_model.py $(MODEL)
 
 clean:
 	rm -rf build python/wrapq/*.so

@@ -17,5 +17,8 @@ if(WRAPQ_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES 80)
   endif()
   enable_language(CUDA)
+  # Debian 12's CMake does not know this flag.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   find_package(CUDAToolkit REQUIRED)
 endif()

@@ -25,7 +25,6 @@ target_compile_options(wrapq_kernels PRIVATE
 if(WRAPQ_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu)
   target_sources(wrapq_kernels PRIVATE ${cuda_sources})
-  set_target_properties(wrapq_kernels PROPERTIES CUDA_STANDARD 20)
   target_compile_definitions(wrapq_kernels PUBLIC WRAPQ_WITH_CUDA)
   target_link_libraries(wrapq_kernels PUBLIC CUDA::cudart_static)
 endif()
