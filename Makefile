@@ -82,7 +82,7 @@ stub: all
 
 bench: all
 	for program in $$(find build -type f -executable -name '*bench*'); do $$program || exit; done
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/ops.py
 	$(BIN)/python benchmarks/text_model.py $(MODEL)
 
 clean:

@@ -76,6 +76,7 @@ __all__: list[str] = [
     "calibrate",
     "check_exportable",
     "compare",
+    "continue_text",
     "convert",
     "dequantize_tensor",
     "export_onnx",
@@ -116,7 +117,7 @@ class Format:
     A set of values that a tensor can be rounded to, before scaling.
     """
 
-    __hash__: typing.ClassVar[None] = None
+    __hash__: typing.ClassVar[None]  # type: ignore[assignment]
     @staticmethod
     def named(name: str) -> Format: ...
     def __copy__(self) -> Format: ...
@@ -144,7 +145,7 @@ class Spec:
     How one tensor is rounded. What is None is chosen for that tensor.
     """
 
-    __hash__: typing.ClassVar[None] = None
+    __hash__: typing.ClassVar[None]  # type: ignore[assignment]
     dynamic: bool
     format: str
     granularity: str | None
@@ -213,7 +214,7 @@ class Recipe:
     What to quantize and how: a preset, and what differs from it. None leaves tensors in float.
     """
 
-    __hash__: typing.ClassVar[None] = None
+    __hash__: typing.ClassVar[None]  # type: ignore[assignment]
     placement: str
     preset: str
     @staticmethod
@@ -932,6 +933,8 @@ class ModelFit:
     def note(self, note: StepNote) -> None: ...
     @property
     def fitted(self) -> list[Batch]: ...
+    @fitted.setter
+    def fitted(self, arg1: collections.abc.Sequence[Batch]) -> None: ...
     @property
     def held_out(self) -> list[Batch]: ...
     @property
@@ -944,6 +947,10 @@ class Step:
 
     phase: typing.ClassVar[str] = "correction"
     def __init__(self) -> None: ...
+    def add_samples(self, fit: ModelFit, progress: collections.abc.Callable[[str, int, int], None]) -> None:
+        """
+        First of all, and in a resumed run too. It may set `fit.fitted`.
+        """
     def begin(self, fit: ModelFit) -> None:
         """
         Before any group.
@@ -1111,6 +1118,13 @@ def calibrate(
 ) -> None: ...
 def check_exportable(model: Model) -> None: ...
 def compare(expected: torch.Tensor, actual: torch.Tensor, real: torch.Tensor | None) -> Comparison: ...
+def continue_text(
+    model: QuantTextModel,
+    prompts: torch.Tensor,
+    new_tokens: typing.SupportsInt | typing.SupportsIndex,
+    seed: typing.SupportsInt | typing.SupportsIndex,
+    progress: collections.abc.Callable[[str, int, int], None] | None,
+) -> torch.Tensor: ...
 def convert(model: Model, progress: collections.abc.Callable[[str, int, int], None] | None) -> None: ...
 def dequantize_tensor(
     codes: torch.Tensor,

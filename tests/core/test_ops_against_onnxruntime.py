@@ -139,6 +139,9 @@ def test_rounding_is_onnxs(results, format):
         codes, values = onnx_results(format, slicing)
         for op, expected in {"quantize": codes, "dequantize": values, "fake_quantize": values}.items():
             actual = results[format, slicing][op]
+            if format == "fp4_e2m1":
+                # The reference evaluator adds the zero point in floats, which turns -0 into +0.
+                actual, expected = (side.where(x != 0, side.abs()) for side in (actual, expected))
             wrong = actual.view(torch.int32) != expected.view(torch.int32)
             assert not wrong.any(), f"{op} {slicing}: {x[wrong]} gave {actual[wrong]}, not {expected[wrong]}"
 

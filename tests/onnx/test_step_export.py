@@ -77,7 +77,9 @@ def test_a_promoted_input(preset, make_model, tmp_path):
     file, ids = export(q, tmp_path), texts(32, 4, seed=9)
     assert_same(q(ids), file.decode(ids)["logits"])
     if preset != "w4a8":
-        assert file.integer_products() == 5 * PROJECTIONS - 1
+        (promoted,) = (note.place for note in wrapq.step_notes(q) if note.applied)
+        readers = {"q_proj": 3, "gate_proj": 2}.get(promoted.rpartition(".")[2], 1)
+        assert file.integer_products() == 5 * PROJECTIONS - readers
 
 
 @pytest.mark.parametrize("preset", PRESETS)

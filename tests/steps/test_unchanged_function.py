@@ -112,7 +112,8 @@ def test_calibration_on_embeddings(llama, assert_same):
 )
 def test_other_shapes(config, preset, make_model, assert_same):
     model = harden(make_model(**config))
-    for q in stages(model, preset, texts(), ["rotate", "smooth", "gptq"]):
+    recipe = wrapq.Recipe(preset, inputs="uint4")
+    for q in stages(model, recipe, texts(), ["rotate", "smooth", "gptq"]):
         assert_same(model, q, {"input_ids": texts(2, 12, seed=9)})
 
 
