@@ -4,6 +4,7 @@ JOBS ?= $(shell nproc)
 MODEL ?= HuggingFaceTB/SmolLM2-135M
 # Debian's default, 14, lacks parts of C++20.
 CLANG_TIDY ?= clang-tidy-19
+TIDY_OPENMP ?= libomp-19-dev
 # A regular expression. The default leaves out only CUDA and generated code.
 TIDY_FILES ?= ^(?!.*onnx[_-]proto).*[.](cpp|cxx)$$
 
@@ -60,7 +61,7 @@ lint: .venv/installed
 
 # Parsing LibTorch's headers is most of clang-tidy's time, so each target is checked as one unity file.
 tidy: .venv/installed | packages
-	@bash cmake/install-packages.sh $(CLANG_TIDY)
+	@bash cmake/install-packages.sh $(CLANG_TIDY) $(TIDY_OPENMP)
 	$(CONFIGURE) -B build/tidy -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
 	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	cmake --build build/tidy --target wrapq_onnx_proto

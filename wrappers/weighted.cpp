@@ -13,7 +13,7 @@ bool wants_gradient(const Tensor& x) {
   return x.defined() && x.requires_grad() && c10::GradMode::is_enabled();
 }
 
-const Tensor& checked_weight(const std::string& name, const Tensor& weight) {
+Tensor checked_weight(const std::string& name, const Tensor& weight) {
   if (!weight.defined() || weight.dim() < 2 || !weight.is_floating_point()) {
     fail("a {} needs a float weight with at least two axes.", name);
   }

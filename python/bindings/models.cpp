@@ -214,7 +214,7 @@ void bind_files(py::module_& module) {
 
 void bind_export([[maybe_unused]] py::module_& module) {
 #ifdef WRAPQ_WITH_ONNX
-  module.def("check_exportable", &check_exportable, "model"_a, Work());
+  module.def("check_exportable", &check_exportable, "model"_a, "length"_a, Work());
   module.def(
       "export_onnx",
       [](Model& model, const std::filesystem::path& path, const std::optional<Batch>& example,

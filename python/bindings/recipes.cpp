@@ -136,6 +136,7 @@ void bind_target(py::module_& module) {
       .def_static("named", &Target::named, "name"_a, py::return_value_policy::copy)
       .def_readonly("name", &Target::name)
       .def_readonly("asymmetric", &Target::asymmetric)
+      .def_readonly("wide_integers", &Target::wide_integers)
       .def_readonly("integer_convolution_output", &Target::integer_convolution_output)
       .def_readonly("saturating_products", &Target::saturating_products)
       .def_readonly("weight_only_block", &Target::weight_only_block);

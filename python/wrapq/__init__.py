@@ -62,6 +62,7 @@ from wrapq._C import (
     real_tokens,
     scaling_for,
     slice_range,
+    summarize_steps,
     unpack_codes,
     write_safetensors,
 )
@@ -70,7 +71,8 @@ from wrapq.comparison import compare
 from wrapq.distributed import TorchPeers
 from wrapq.export import ExportResult, check_exportable, export_onnx
 from wrapq.observers import register_observer
-from wrapq.pipeline import calibrate, convert, needs_data, prepare, quantize, quantizers
+from wrapq.pipeline import DisabledScope, calibrate, convert, needs_data, prepare, quantize, quantizers
+from wrapq.recipes import with_target
 from wrapq.shells.base import Wrapper
 from wrapq.shells.blocks import (
     QuantAttention,
@@ -102,6 +104,7 @@ __all__ = [
     "Conditioning",
     "ConvOptions",
     "DecoderModel",
+    "DisabledScope",
     "EntropyObserver",
     "Error",
     "ExportResult",
@@ -185,7 +188,9 @@ __all__ = [
     "scaling_for",
     "slice_range",
     "step_notes",
+    "summarize_steps",
     "unpack_codes",
     "verdict",
+    "with_target",
     "write_safetensors",
 ]

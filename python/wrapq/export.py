@@ -19,10 +19,10 @@ class ExportResult(NamedTuple):
     bytes: int
 
 
-def check_exportable(model: nn.Module) -> None:
+def check_exportable(model: nn.Module, length: int | None = None) -> None:
     """Raises if a prepared model has no ONNX form, so that no calibration is wasted on it."""
     _require_own_head(model)
-    _C.check_exportable(as_model(model))
+    _C.check_exportable(as_model(model), length)
 
 
 def export_onnx(

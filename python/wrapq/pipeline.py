@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -28,7 +29,8 @@ def prepare(model: nn.Module | hub.Source, recipe: RecipeLike = "w8a8") -> nn.Mo
     `model` is left as it was. It may also be a Hugging Face name or folder, which gives a `QuantTextModel`.
     """
     chosen = as_recipe(recipe)
-    prepared = shelled_copy(model, "prepare")
+    with torch.inference_mode(False):  # A backward pass, as in distillation, refuses inference tensors.
+        prepared = shelled_copy(model, "prepare")
     _C.prepare(as_model(prepared), chosen)
     return prepared
 
@@ -126,3 +128,19 @@ class Quantizers(dict[str, _C.Quantizer]):
 def quantizers(model: nn.Module) -> Quantizers:
     """The model's quantizers by name, in the order of its modules."""
     return Quantizers(_C.quantizers(as_model(model)))
+
+
+class DisabledScope:
+    """Switches quantizers off inside a `with` block, where a model then gives its float outputs."""
+
+    def __init__(self, quantizers: Mapping[str, _C.Quantizer] | Iterable[_C.Quantizer]) -> None:
+        self._given = list(quantizers.values() if isinstance(quantizers, Mapping) else quantizers)
+
+    def __enter__(self) -> None:
+        self._disabled = [quantizer for quantizer in self._given if quantizer.enabled]
+        for quantizer in self._disabled:
+            quantizer.enabled = False
+
+    def __exit__(self, *_error: object) -> None:
+        for quantizer in self._disabled:
+            quantizer.enabled = True

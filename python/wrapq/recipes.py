@@ -26,6 +26,11 @@ def as_recipe(recipe: RecipeLike, target: str | None = None) -> _C.Recipe:
     return result
 
 
+def with_target(recipe: RecipeLike, target: str) -> _C.Recipe:
+    """A copy for another target. The formats that its preset chose follow the target."""
+    return as_recipe(recipe, target)
+
+
 def _names_file(name: str) -> bool:
     if name in _C.Recipe.presets():
         return False

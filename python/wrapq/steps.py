@@ -29,10 +29,18 @@ def step_name(step: StepFactory) -> str:
         if factory is step:
             return name
     name = getattr(step, "__name__", "step")
-    if name in _factories or any(name in _C.Recipe(preset).steps for preset in _C.Recipe.presets()):
+    if _is_taken(name):
         name = f"{name}_{len(_factories)}"
     register_step(name, step)
     return name
+
+
+def _is_taken(name: str) -> bool:
+    try:
+        _C.Recipe(steps=[name]).validate()
+    except _C.Error:
+        return False
+    return True
 
 
 class StepNotes(list[_C.StepNote]):

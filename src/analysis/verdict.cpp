@@ -162,7 +162,7 @@ std::vector<Batch> kept_samples(Model& model) {
   for (const Batch& batch : model.preparation()->held_out) {
     for (Batch& sample : model.split(batch)) samples.push_back(std::move(sample));
   }
-  samples.resize(std::min(samples.size(), kMostKeptSamples));
+  if (model.preparation()->recipe.steps.empty()) samples.resize(std::min(samples.size(), kMostKeptSamples));
   return samples;
 }
 

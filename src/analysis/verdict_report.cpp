@@ -22,6 +22,7 @@ constexpr Thresholds kRiseThresholds{0.03, 0.15};
 constexpr Thresholds kSqnrThresholds{20, 10};
 /// Logits may shift together at no cost, so their SQNR counts only where little of them is left.
 constexpr Thresholds kLogitSqnrThresholds{3, 3};
+constexpr int64_t kFewTokens = 64;
 
 struct Finding {
   Grade grade = Grade::intact;
@@ -104,6 +105,8 @@ std::string Verdict::to_string() const {
   };
   add_row("Measured on", measured_on(*this));
   if (predictions) {
+    if (predictions->tokens < kFewTokens)
+      add_row("", "So few tokens make the grade a guess. Give it more data.");
     if (const auto& perplexity = predictions->perplexity) {
       add_row("Perplexity",
               fmt::format("{:.2f} in float, {:.2f} quantized ({:+.2f}% ± {:.2f}%)", perplexity->reference,

@@ -91,15 +91,14 @@ void convert(Model& model, const Progress& progress) {
   if (has_steps_to_run(model)) {
     fail(
         "convert: the recipe's steps have not run, since the model has seen no calibration data through "
-        "calibrate. "
-        "Call calibrate first, or prepare with steps=[].");
+        "calibrate. Call calibrate first, or prepare with steps=[].");
   }
   const auto all = quantizers(model);
   if (needs_data(model) &&
       std::none_of(all.begin(), all.end(), [](const auto& q) { return q->has_data(); })) {
     fail(
-        "convert: the model has seen no calibration data, and its activations need ranges. Call calibrate "
-        "first.");
+        "convert: the model has seen no calibration data, or only padding, and its activations need ranges. "
+        "Call calibrate first.");
   }
   for (const auto& quantizer : all) quantizer->check_finite();
   std::vector<std::string> unreached = freeze_activations(model);

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/digest.h"
+#include "core/holding_out.h"
 #include "core/journal.h"
 #include "core/names.h"
 #include "core/samples.h"
@@ -15,26 +16,12 @@
 namespace wrapq {
 namespace {
 
-/// With fewer samples than this, a whole one is too much to give up, and rows are held out instead.
-constexpr int64_t kFewestToHoldOneOut = 4;
-constexpr int64_t kSamplesForEachHeldOut = 16;
-constexpr int64_t kMostHeldOut = 8;
-
 std::vector<int64_t> gather_numbers(Peers& peers, int64_t own) {
   std::vector<int64_t> numbers;
   for (const TensorMap& theirs : peers.gather({{"number", at::scalar_tensor(own, at::kLong)}})) {
     numbers.push_back(theirs.at("number").item<int64_t>());
   }
   return numbers;
-}
-
-/// Held out, such a batch would leave the steps nothing to judge on.
-bool is_empty_batch(const Batch& batch) {
-  std::vector<Tensor> tensors = batch.args;
-  for (const auto& entry : batch.kwargs) tensors.push_back(entry.second);
-  std::erase_if(tensors, [](const Tensor& tensor) { return !tensor.defined() || tensor.dim() == 0; });
-  return !tensors.empty() &&
-         std::ranges::all_of(tensors, [](const Tensor& tensor) { return tensor.numel() == 0; });
 }
 
 bool has_quantizer(const Group& group) {
@@ -90,12 +77,8 @@ Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, P
   const int64_t most = std::ranges::max(gather_numbers(peers, count));
   if (most == 0) fail("calibrate: every batch is empty.");
   by_rows_ = most < kFewestToHoldOneOut;
-  const int64_t held = by_rows_ ? 0 : std::clamp<int64_t>(count / kSamplesForEachHeldOut, 1, kMostHeldOut);
-  for (int64_t i = 0; i < count; ++i) {
-    // Spread through the data, which may be sorted, and ending with the last.
-    const bool is_held_out = (i + 1) * held / count != i * held / count;
-    (is_held_out ? fit_.held_out : fit_.fitted).push_back(samples[i]);
-  }
+  const std::vector<bool> held_out = by_rows_ ? std::vector<bool>(count) : choose_held_out(samples);
+  for (int64_t i = 0; i < count; ++i) (held_out[i] ? fit_.held_out : fit_.fitted).push_back(samples[i]);
   if (by_rows_) fit_.held_out = fit_.fitted;
   model.preparation()->held_out = fit_.held_out;
   model.preparation()->held_out_was_fitted = by_rows_;

@@ -95,6 +95,7 @@ GroupFit::GroupFit(Model& model, const Group& group, RowSource fitted, const Row
   probe_.row_weights = held_out_weights_.index_select(0, probed);
   probe_.weight = weight_.index_select(0, spread_indices(weight_.size(0), kProbeOutputs, device));
   probe_.output = fast_linear(probe_.input, probe_.weight);
+  if (held_out_.residual_norm.defined()) probe_.residual_norm = held_out_.residual_norm.index_select(0, probed);
 }
 
 void GroupFit::summarize() {
@@ -164,6 +165,12 @@ double GroupFit::price(const Conditioning& candidate) const {
   if (candidate.centre.defined()) added += 2 * kOperationsInPass;
   if (candidate.mix.defined()) added += kOperationsInPass + static_cast<double>(candidate.mix.size(0));
   return price_of(added / static_cast<double>(weight_.size(0)));
+}
+
+double GroupFit::share_of_stream() const {
+  if (!probe_.residual_norm.defined()) return 1;
+  const Tensor energy = probe_.output.square().mean(1) * weight_.size(0);
+  return (energy / probe_.residual_norm.square()).nan_to_num(0).clamp_max(1).mean().item<double>();
 }
 
 void GroupFit::settle() {

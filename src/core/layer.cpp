@@ -4,6 +4,9 @@
 #include <ATen/ops/linspace.h>
 #include <c10/core/GradMode.h>
 
+#include <array>
+#include <ranges>
+
 #include "wrapq/core/error.h"
 
 namespace wrapq {
@@ -27,11 +30,11 @@ Tensor sum_of_defined(const Tensor& own, const Tensor& added, at::Device device)
 Tensor offset_of_weight(const Layer& layer) {
   const Tensor weight = layer.weight.to(at::kFloat);
   Tensor centre = weight.new_zeros({weight.size(1)});
-  for (auto op = layer.input_transform.rbegin(); op != layer.input_transform.rend(); ++op) {
-    const Tensor values = op->values.to(weight.device());
-    centre = op->kind == ChannelOp::Kind::subtract ? centre + values
-             : op->kind == ChannelOp::Kind::divide ? centre * values
-                                                   : apply_transform(inverse_transform({*op}), centre);
+  for (const ChannelOp& op : std::views::reverse(layer.input_transform)) {
+    const Tensor values = op.values.to(weight.device());
+    centre = op.kind == ChannelOp::Kind::subtract ? centre + values
+             : op.kind == ChannelOp::Kind::divide ? centre * values
+                                                  : apply_transform(inverse_transform({op}), centre);
   }
   return apply_transform(layer.output_transform, weight.mv(centre));
 }
@@ -72,6 +75,8 @@ Layer::Layer(Kind kind, Tensor weight, Tensor bias)
   if (kind == Kind::embedding) weight_site.role = Role::table;
   if (kind == Kind::convolution || kind == Kind::transposed_convolution) {
     input_site.channel_axis = output_site.channel_axis = 1 - this->weight.dim();
+    // Tokens run along a 1-D convolution's last axis. Images have none, so theirs is past the end.
+    input_site.token_axis = output_site.token_axis = this->weight.dim() == 3 ? 2 : this->weight.dim();
   }
 }
 
@@ -176,11 +181,15 @@ void Layer::mark_rounded() {
 
 void Layer::refresh_codes() {
   if (rounded_identity_ == weight.unsafeGetTensorImpl() && rounded_version_ == version_of(weight)) return;
-  // Loading the same values again must not throw away codes that a step searched for.
-  const Tensor now = fingerprint();
-  if (rounded_fingerprint_.defined() && now.equal(rounded_fingerprint_)) {
-    mark_rounded();
+  // Loading the same values again, even through a half type, must not throw away codes that a step found.
+  const Tensor now = fingerprint()[0];
+  if (rounded_fingerprint_.defined() && (rounded_fingerprint_ == now).all(1).any().item<bool>()) {
+    rounded_identity_ = weight.unsafeGetTensorImpl();
+    rounded_version_ = version_of(weight);
   } else {
+    TORCH_WARN_ONCE("the weight of '", name,
+                    "' has changed since convert. Changed weights are rounded plainly on their old scales, "
+                    "which loses what steps such as GPTQ gained. To keep that, quantize the changed model.");
     round_weight(float_weight());
     if (bias_offset.defined()) bias_offset = offset_of_weight(*this).cpu();
     bias_correction = Tensor();
@@ -188,13 +197,17 @@ void Layer::refresh_codes() {
 }
 
 Tensor Layer::fingerprint() const {
-  constexpr int64_t kRowsAtOnce = 1024;
+  constexpr int64_t kRowsAtOnce = 256;
   const Tensor matrix = weight.detach().flatten(1);
   const Tensor ramp = at::linspace(1, 2, matrix.size(1), matrix.options().dtype(at::kFloat));
-  const Tensor sums = ramp.new_empty({matrix.size(0)});
+  constexpr std::array kPassedThrough{at::kFloat, at::kHalf, at::kBFloat16};
+  const Tensor sums = ramp.new_empty({std::ssize(kPassedThrough), matrix.size(0)});
   for (int64_t row = 0; row < matrix.size(0); row += kRowsAtOnce) {
-    sums.slice(0, row, row + kRowsAtOnce)
-        .copy_(matrix.slice(0, row, row + kRowsAtOnce).to(at::kFloat).mv(ramp));
+    const Tensor part = matrix.slice(0, row, row + kRowsAtOnce);
+    for (int64_t i = 0; i < sums.size(0); ++i)
+      sums[i]
+          .slice(0, row, row + kRowsAtOnce)
+          .copy_(part.to(kPassedThrough[i]).to(at::kFloat).mul(ramp).sum(1));
   }
   return sums.cpu();
 }

@@ -208,8 +208,9 @@ void prepare(Model& model, const Recipe& recipe) {
     apply_override(pattern, spec, choices);
   }
   const auto placed = make_quantizers(choices, target);
-  if (!bare.empty())
+  if (!bare.empty()) {
     TORCH_WARN("prepare: these weighted layers have no wrapper and stay in float: ", some_names(bare));
+  }
 
   for (const auto& [site, quantizer] : placed) site->quantizer = quantizer;
   for (const Choice& choice : choices) choice.site->overridden = choice.override_pattern != nullptr;

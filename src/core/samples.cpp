@@ -79,6 +79,7 @@ Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vect
 void Samples::enter(size_t index, const Group& group) {
   index_ = index;
   group_ = &group;
+  splits_rows_ = by_rows_;
   if (!sequential_) return;
   stand_ins_.enter(group, device_);
   if (two_streams_ && group.writes_residual) {
@@ -98,8 +99,7 @@ Rows Samples::rows(Sample& sample, bool held_out) {
   if (!std::isfinite(result.input.sum().item<float>())) {
     fail(
         "calibrate: the data gives NaN or infinity at '{}', and steps need finite values. Drop that data, or "
-        "load "
-        "the model in float32.",
+        "load the model in float32.",
         group_->layers.front()->input_site.name);
   }
   if (group_->writes_residual) {
@@ -110,7 +110,7 @@ Rows Samples::rows(Sample& sample, bool held_out) {
     result.float_input = sample.float_stream->input(index_, 0);
   }
   const int64_t count = result.input.size(0);
-  if (!by_rows_ || count == 1) return result;
+  if (!splits_rows_ || count == 1) return result;
   const Tensor marked =
       (count - 1 - at::arange(count, result.input.options().dtype(at::kLong))) % kHeldOutRowPeriod == 0;
   return select_rows(result, (marked == held_out).nonzero().flatten());
@@ -121,7 +121,8 @@ RowSource Samples::fitted() {
     std::vector<Rows> share;
     int64_t count = 0;
     for (Sample& sample : samples_) {
-      if (Rows part = sample.is_held_out ? Rows{} : rows(sample, false); part.input.defined()) {
+      if (Rows part = sample.is_held_out && !splits_rows_ ? Rows{} : rows(sample, false);
+          part.input.defined()) {
         count += part.input.size(0);
         share.push_back(std::move(part));
       }
@@ -134,10 +135,22 @@ RowSource Samples::fitted() {
   };
 }
 
+bool Samples::all_miss_group(bool held_out) {
+  bool has_any = false;
+  for (Sample& sample : samples_) {
+    if (sample.is_held_out != held_out) continue;
+    if (rows(sample, held_out).input.defined()) return false;
+    has_any = true;
+  }
+  return has_any;
+}
+
 Rows Samples::held_out() {
+  // Only some samples reach a routed layer, such as an expert.
+  if (!sequential_ && !by_rows_) splits_rows_ = all_miss_group(true) || all_miss_group(false);
   std::vector<Rows> parts;
   for (Sample& sample : samples_) {
-    const Rows part = by_rows_ || sample.is_held_out ? rows(sample, true) : Rows{};
+    const Rows part = splits_rows_ || sample.is_held_out ? rows(sample, true) : Rows{};
     if (!part.input.defined()) continue;
     parts.push_back(
         select_rows(part, spread_indices(part.input.size(0), kHeldOutRowsOfSample, part.input.device())));

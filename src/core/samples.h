@@ -45,6 +45,7 @@ class Samples {
   /// Brings the samples to the group.
   void enter(size_t index, const Group& group);
   RowSource fitted();
+  /// Call it before reading the fitted rows.
   Rows held_out();
   /// Moves past the group, whose float weight is now `weight`.
   void leave(const Tensor& weight);
@@ -57,10 +58,14 @@ class Samples {
     bool is_held_out = false;
   };
   Rows rows(Sample& sample, bool held_out);
+  /// Whether there are held-out samples, or fitted ones, and none of them reaches the group.
+  bool all_miss_group(bool held_out);
 
   std::vector<std::shared_ptr<Quantizer>> quantizers_;
   bool sequential_;
   bool by_rows_;
+  /// Whether this group is judged on some rows of every sample.
+  bool splits_rows_ = false;
   bool two_streams_;
   at::Device device_;
   std::vector<Sample> samples_;

@@ -33,7 +33,8 @@ PaddingScope::~PaddingScope() { current_padding = outer_; }
 
 Tensor PaddingScope::strip(const Tensor& x, int64_t token_axis) {
   PaddingScope* scope = current_padding;
-  if (scope == nullptr || !scope->real_.defined() || x.dim() <= token_axis) return x;
+  // A matrix is pooled already, though its width may equal the padded length.
+  if (scope == nullptr || !scope->real_.defined() || x.dim() < 3 || x.dim() <= token_axis) return x;
   if (x.size(0) != scope->real_.size(0) || x.size(token_axis) != scope->real_.size(1)) return x;
   if (!scope->indices_.defined()) scope->indices_ = scope->real_.flatten().nonzero().flatten().to(x.device());
   if (scope->indices_.numel() == scope->real_.numel()) return x;

@@ -11,6 +11,7 @@ const Target& Target::named(std::string_view name) {
       Target{.name = "onnxruntime",
              .asymmetric = true,
              .negative_scales = true,
+             .wide_integers = true,
              .integer_convolution_output = true,
              .saturating_products = true,
              .weight_only_block = 32,

@@ -14,24 +14,36 @@ namespace {
 /// Of the names and the metadata that wrapq puts in a file.
 constexpr const char* kExportFormatVersion = "1";
 
+/// Tracing a fixed length runs attention at that length, whose memory grows with its square.
+constexpr int64_t kLongestFixedLength = 8192;
+
+void check_length(const Model& model, int64_t length) {
+  if (dynamic_cast<const DecoderModel*>(&model) == nullptr)
+    fail("export_onnx: only a text model takes a length. Give this one an example of {} tokens.", length);
+  if (length < 1 || length > kLongestFixedLength) {
+    fail(
+        "export_onnx: a fixed length is from 1 to {} tokens, not {}. Without one, the file takes any length.",
+        kLongestFixedLength, length);
+  }
+}
+
 exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
   if (const auto* decoder = dynamic_cast<DecoderModel*>(&model)) {
     return options.length ? exporting::trace_fixed_text(decoder->text(), *options.length)
                           : exporting::trace_text(decoder->text());
   }
-  if (options.length) {
-    fail("export_onnx: only a text model takes a length. Give this one an example of {} tokens.",
-         *options.length);
-  }
+
   if (!options.example) fail("export_onnx: this model needs an example. Pass the arguments of one call.");
   return exporting::trace_example(model, *options.example);
 }
 
 }  // namespace
 
-void check_exportable(Model& model) {
+void check_exportable(Model& model, std::optional<int64_t> length) {
+  if (length) check_length(model, *length);
   for (const auto* site : model.sites()) {
-    if (site->quantizer && site->quantizer->enabled) exporting::check_form(*site);
+    if (site->quantizer && site->quantizer->enabled)
+      exporting::check_form(*site, Target::named(model.preparation()->recipe.target));
   }
 }
 
@@ -41,7 +53,7 @@ ExportResult export_onnx(Model& model, const std::filesystem::path& path, const 
     fail(
         "export_onnx: the model is prepared but not converted, so it has no scales yet. Call convert first.");
   }
-  check_exportable(model);
+  check_exportable(model, options.length);
 
   const at::NoGradGuard no_gradients;
   auto graph = marked_graph(model, options);

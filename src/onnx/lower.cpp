@@ -59,7 +59,7 @@ class Lowering {
       return dequantized_gain(graph_, quantizer, graph_.constants.at(marker.input(0)));
     }
     if (graph_.site_of(marker).is_constant()) return dequantized_weight(graph_, quantizer, shape_of(marker));
-    const auto x = lowered(marker.input(0));
+    auto x = lowered(marker.input(0));
     const auto* previous = producer(marker.input(0), kMarker);
     if (previous && &quantizer_of(*previous) == &quantizer) return x;
     return round_activation(graph_, needs_fence(marker) ? fence(x) : x, quantizer, target_);

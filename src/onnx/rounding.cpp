@@ -156,14 +156,16 @@ Name row_parameter(Graph& graph, const Name& constant, const ScaleLayout& layout
 
 }  // namespace
 
-void check_form(const Site& site) {
+void check_form(const Site& site, const Target& target) {
   const auto& spec = site.quantizer->spec();
-  const auto refuse = [&](const char* rule) {
+  const auto refuse = [&](const std::string& rule) {
     fail("export_onnx: '{}' is {}, and {}. Give it another spec, or skip it.", site.name, spec.describe(),
          rule);
   };
   const auto kind = format_of(*site.quantizer).kind;
   if (kind == Format::Kind::e2m1 || kind == Format::Kind::nf4) refuse("ONNX opset 21 has no FP4 or NF4 type");
+  if (format_of(*site.quantizer).bits > 8 && !target.wide_integers)
+    refuse(target.name + " takes no integer of more than 8 bits");
   if (site.is_constant()) return;
   const auto granularity = spec.granularity.value_or(Granularity::tensor);
   if (spec.dynamic && (spec.format != "uint8" || granularity != Granularity::tensor || spec.is_symmetric() ||

@@ -6,7 +6,7 @@
 namespace wrapq::exporting {
 
 /// Throws unless the quantizer of `site` has an ONNX form.
-void check_form(const Site& site);
+void check_form(const Site& site, const Target& target);
 
 /// The type of an activation's codes in the file.
 DataType activation_type(const Quantizer& quantizer, const Target& target);

@@ -1,6 +1,7 @@
 #include "onnx/tidy.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 namespace wrapq::exporting {
@@ -13,8 +14,8 @@ void prune(Graph& graph) {
     return std::ranges::any_of(node.output(), [&](const Name& name) { return needed.contains(name); });
   };
   Nodes nodes = graph.take_nodes();
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    if (is_needed(*node)) needed.insert(node->input().begin(), node->input().end());
+  for (const auto& node : std::views::reverse(nodes)) {
+    if (is_needed(node)) needed.insert(node.input().begin(), node.input().end());
   }
   for (auto& node : nodes) {
     if (is_needed(node)) *graph.proto.add_node() = std::move(node);

@@ -11,6 +11,7 @@
 
 #include "steps/choice.h"
 #include "steps/scale_student.h"
+#include "wrapq/core/error.h"
 #include "wrapq/core/pipeline.h"
 
 namespace wrapq {
@@ -66,11 +67,14 @@ class Distill : public Step {
  public:
   void add_samples(ModelFit& fit, const Progress& progress) override {
     given_ = fit.fitted.size();
+    if (fit.model.preparation()->held_out_was_fitted) return;
     const auto made = fit.model.sample_like(fit.fitted, knob("MADE", 256) / fit.peers.size(), progress);
     fit.fitted.insert(fit.fitted.end(), made.begin(), made.end());
   }
 
   void tune(ModelFit& fit, const Progress& progress) override {
+    if (fit.model.preparation()->held_out_was_fitted)
+      return fit.note({"distill", "model", false, "it needs four samples or more, to be judged on one"});
     ScaleStudent student(fit.model);
     if (student.log_factors.numel() == 0) {
       return fit.note({"distill", "model", false, "no step has rounded a weight whose scales can move"});

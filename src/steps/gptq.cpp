@@ -210,7 +210,9 @@ class Gptq : public Step {
     const double before = fit.error(layer, fake_quantize(weight, quantizer.spec(), plain));
     const double after = fit.error(layer, values);
     const bool applied = after < before;
+    // Either way it gets codes now, since the range just seen goes stale when a later division is folded in.
     if (applied) fit.set_rounded(layer, values, searched);
+    if (!applied) fit.rounded(layer);
     fit.note({"gptq", layer.name, applied,
               applied ? "solved" : "rounded plainly, which did better on held-out rows", before, after});
   }

@@ -12,6 +12,27 @@ namespace {
 constexpr size_t kInputsForEachPromoted = 20;
 /// A promoted layer runs slower, so its error must be this many times the typical input's.
 constexpr double kLeastExcess = 3;
+/// Notes outlast a killed run, so they carry each writer's share of the residual stream to the end.
+constexpr const char* kShareNote = "promote.share";
+
+/// An error in a branch matters as much as that branch adds to the residual stream.
+void weigh_by_share(Model& model) {
+  std::vector<StepNote>& notes = model.preparation()->notes;
+  std::map<std::string, double> shares;
+  for (const StepNote& note : notes) {
+    if (note.step == kShareNote) shares[note.place] = note.error_before;
+  }
+  std::erase_if(notes, [](const StepNote& note) { return note.step == kShareNote; });
+  const std::optional<ResidualStream> stream = model.residual_stream();
+  if (!stream) return;
+  for (const auto& branch : stream->branches) {
+    if (shares.contains(branch.writer->name)) shares[branch.readers.front()->name] = shares[branch.writer->name];
+  }
+  for (StepNote& note : notes) {
+    if (note.step == "promote" && shares.contains(note.place))
+      note.error_before = note.error_after = note.error_before * shares[note.place];
+  }
+}
 
 /// The wide spec that the recipe already asks of the target, if any.
 std::optional<Spec> wide_spec(const Recipe& recipe) {
@@ -36,6 +57,8 @@ void promote_input(const Group& group, const std::optional<Spec>& wide) {
 class Promote : public Step {
  public:
   void on_group(GroupFit& fit) override {
+    if (fit.group().writes_residual)
+      fit.note({kShareNote, fit.group().name(), false, "", fit.share_of_stream()});
     const Spec* spec = fit.input_spec();
     const bool overridden = std::ranges::any_of(
         fit.group().layers, [](const Layer* layer) { return layer->input_site.overridden; });
@@ -45,6 +68,7 @@ class Promote : public Step {
   }
 
   void end(ModelFit& fit) override {
+    weigh_by_share(fit.model);
     std::vector<StepNote> ranked = fit.model.preparation()->notes;
     std::erase_if(ranked, [](const StepNote& note) { return note.step != "promote"; });
     if (ranked.empty()) return;

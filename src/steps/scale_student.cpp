@@ -6,6 +6,8 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "wrapq/core/pipeline.h"
+
 namespace wrapq {
 namespace {
 
@@ -27,6 +29,12 @@ void rescale(Quantizer& quantizer, const Tensor& scale) {
   quantizer.set_packed_codes(packed, quantizer.shape());
 }
 
+std::vector<std::shared_ptr<Quantizer>> unfrozen_quantizers(Model& model) {
+  auto all = quantizers(model);
+  std::erase_if(all, [](const auto& quantizer) { return quantizer->frozen(); });
+  return all;
+}
+
 }  // namespace
 
 /// Hands each layer its weight under the learnt scales. A weight's gradient is reduced to its scales' as soon
@@ -34,7 +42,7 @@ void rescale(Quantizer& quantizer, const Tensor& scale) {
 class ScaleStudent::Weights : public Tap {
  public:
   explicit Weights(const ScaleStudent& student, Tensor gradient = {})
-      : student_(student), gradient_(std::move(gradient)) {}
+      : student_(student), gradient_(std::move(gradient)), unobserved_(unfrozen_quantizers(student.model_)) {}
 
   Tensor visit(const Site& site, const Tensor& x) override {
     const Quantizer* quantizer = site.quantizer.get();
@@ -60,6 +68,8 @@ class ScaleStudent::Weights : public Tap {
  private:
   const ScaleStudent& student_;
   Tensor gradient_;
+  /// Attention shows its scores to their observers even under a tap.
+  DisabledScope unobserved_;
 };
 
 ScaleStudent::ScaleStudent(Model& model) : model_(model) {

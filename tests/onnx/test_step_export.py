@@ -30,8 +30,11 @@ def padded_texts():
 
 
 @pytest.mark.parametrize("cache_bits", [None, 8])
-@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    ("preset", "target"),
+    [(name, "onnxruntime") for name in PRESETS]
+    + [(name, "tensorrt") for name in PRESETS if name not in ("w8a16", "npu")],
+)
 def test_presets(preset, target, cache_bits, llama, tmp_path):
     cache = cache_bits and wrapq.Recipe("npu", target=target).kv_cache
     recipe = wrapq.Recipe(preset, target=target, kv_cache=cache)

@@ -64,8 +64,6 @@ def test_between_transformers_and_the_mapped_model(family, dtype, make_model, tm
     for source, target in ((model, tmp_path / "float"), (tmp_path / "float", model)):
         saved = wrapq.quantize(source, wrapq.Recipe("w8a8", skip=["*.0.mlp"]), texts())
         wrapq.save(saved, tmp_path / "saved")
-        if source is not model and dtype != torch.float32 and family == "qwen3_vl":
-            continue  # Its outer model looks up the embeddings itself, in their own type.
         assert torch.equal(logits(wrapq.load(tmp_path / "saved", target)), logits(saved))
     assert len(list((tmp_path / "saved").iterdir())) == 2
 

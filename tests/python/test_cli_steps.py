@@ -132,6 +132,16 @@ def test_a_killed_run_resumes_to_the_same_bytes(capsys):
     assert list(Path("out").iterdir()) == [OUTPUT]
 
 
+def test_a_failed_write_keeps_the_steps_work(capsys, monkeypatch):
+    def disk_full(*_arguments, **_options):
+        raise wrapq.Error("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(wrapq, "export_onnx", disk_full)
+        assert main(COMMAND) == 2
+    assert quantize(capsys)["resumed"] == 8
+
+
 def test_only_the_journals_own_files_are_deleted(capsys):
     JOURNAL.mkdir(parents=True)
     (JOURNAL / "mine.safetensors").touch()
@@ -147,6 +157,9 @@ def test_only_the_journals_own_files_are_deleted(capsys):
         ("model --data padding.npz", "only padding"),
         ("model --data other.csv -o other.csv", "overwrite an input"),
         ("model --kv-cache int9x", "int9x"),
+        ("broken --length 9000", "8192"),
+        ("broken --recipe npu --target tensorrt", "no integer of more than 8 bits"),
+        ("model --calibration positions.npz", "3 rows of position_ids for 2"),
         ("model --save text.txt", "not a folder"),
         ("model --save new/x.onnx/saved", "both the output file and a folder"),
         ("model -o taken.onnx", "no folder"),
@@ -156,6 +169,7 @@ def test_only_the_journals_own_files_are_deleted(capsys):
 def test_a_refusal_leaves_nothing_behind(arguments, cause, llama, capsys):
     np.savez("foreign.npz", input_ids=[[5000]])
     np.savez("padding.npz", input_ids=[[5]], attention_mask=[[0]])
+    np.savez("positions.npz", input_ids=[[5], [6]], position_ids=[[0]] * 3)
     Path("taken.onnx.resume").touch()
     shutil.copytree("model", "broken")
     llama.model.layers[1].input_layernorm.weight.data[0] = torch.nan

@@ -206,3 +206,11 @@ def test_a_folder_is_quantized_without_slow_imports(checkpoint, tmp_path):
         "print(*sorted({'transformers', 'onnxruntime', 'rich', 'torch._dynamo'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "\n"
+
+
+def test_a_disabled_scope_gives_the_float_outputs(llama, make_ids, sqnr):
+    q = wrapq.quantize(llama, "w4a8", [make_ids(8)])
+    rounded = q(make_ids()).logits
+    with wrapq.DisabledScope(wrapq.quantizers(q)):
+        assert sqnr(llama(make_ids()).logits, q(make_ids()).logits) > 80
+    assert torch.equal(q(make_ids()).logits, rounded)

@@ -280,3 +280,55 @@ def test_changed_weights_are_rounded_again_and_the_same_ones_are_not(sqnr):
     q.load_state_dict(model.state_dict())
     assert sqnr(output(model[0], x), output(q[0], x)) > 25
     assert sqnr(output(model, x), output(without_rounding(q), x)) > 80
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_weights_that_passed_through_a_half_type_keep_their_codes(dtype):
+    model = mlp()
+    q = wrapq.quantize(model, "w4a16", batches(features))
+    before = outcome(q)
+    for weights in (copy.deepcopy(model).to(dtype), model):
+        q.load_state_dict(weights.state_dict())
+        output(q, features())
+        assert outcome(q) == before
+
+
+def test_changed_weights_are_not_rounded_plainly_in_silence():
+    q = wrapq.quantize(mlp(), "w4a16", batches(features))
+    q.load_state_dict({name: value * 0.9 for name, value in q.state_dict().items()})
+    torch.set_warn_always(True)
+    try:
+        with pytest.warns(UserWarning, match="has changed since convert"):
+            output(q, features())
+    finally:
+        torch.set_warn_always(False)
+
+
+def test_a_weight_that_gptq_declined_fills_its_range(hard_llama):
+    q = wrapq.quantize(hard_llama, wrapq.Recipe("w8a16", steps=["smooth", "gptq"], tables=None), texts(4, 8))
+    declined = [place for place, note in notes(q, "gptq").items() if not note.applied]
+    assert any(place.endswith("up_proj") for place in declined)
+    for place in declined:
+        peaks = wrapq.quantizers(q)[f"{place}.weight_quantizer"].codes().abs().amax(1)
+        assert set(peaks.tolist()) <= {0, 127}
+
+
+class Pooled(nn.Module):
+    """Eight tokens of eight channels, so that any axis could be taken for the tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv1d(8, 8, 1), nn.Linear(8, 8)
+
+    def forward(self, x, attention_mask):
+        return self.conv(x.transpose(1, 2))[:, :, 0] + self.head(x[:, 0])
+
+
+@pytest.mark.parametrize("steps", [[], ["gptq"]], ids=str)
+def test_padding_is_not_cut_from_an_axis_of_channels(steps):
+    x, mask = torch.zeros(16, 8, 8), torch.ones(16, 8)
+    x[:, :, 0], x[:, 0, 7] = -1, 50
+    x[:, 6:, 0], mask[:, 6:] = -1000, 0
+    q = wrapq.quantize(Pooled(), wrapq.Recipe(steps=steps), {"x": x, "attention_mask": mask})
+    for layer in ("conv", "head"):
+        assert wrapq.quantizers(q)[f"{layer}.input_quantizer"].scale.item() == pytest.approx(51 / 255)

@@ -41,7 +41,7 @@ def test_it_lowers_the_divergence_on_fresh_text(student):
 
 def test_its_note_gives_the_divergence_of_the_converted_model(student):
     model, distilled = student
-    held_out = texts(16)[-1:]
+    held_out = texts(16)[3::4]
     expected = notes(distilled, "distill")["model"].error_after
     assert divergence(model, distilled, held_out) == pytest.approx(expected, rel=0.01)
 
@@ -79,6 +79,20 @@ def test_without_rounded_weights_it_says_so():
     assert "no step has rounded" in note.detail
 
 
+def test_it_is_never_judged_on_what_it_fitted():
+    q = wrapq.quantize(mlp(), with_steps(COARSE, "gptq", "distill"), [features(8)])
+    note = notes(q, "distill")["model"]
+    assert not note.applied
+    assert "four samples" in note.detail
+
+
+def test_it_runs_in_inference_mode(student):
+    model, distilled = student
+    with torch.inference_mode():
+        again = wrapq.quantize(model, with_steps(COARSE, "gptq", "distill"), texts(16))
+    assert outcome(again) == outcome(distilled)
+
+
 def test_a_run_stopped_while_distilling_resumes_to_the_same_model(student, tmp_path):
     model, distilled = student
     recipe = with_steps(COARSE, "gptq", "distill")
@@ -90,7 +104,9 @@ def test_a_run_stopped_while_distilling_resumes_to_the_same_model(student, tmp_p
     prepared = wrapq.prepare(model, recipe)
     with pytest.raises(InterruptedError):
         wrapq.calibrate(prepared, texts(16), resume=tmp_path, progress=stop)
-    wrapq.calibrate(prepared, texts(16), resume=tmp_path)
+    stages = []
+    wrapq.calibrate(prepared, texts(16), resume=tmp_path, progress=lambda stage, *_: stages.append(stage))
+    assert stages.count("resuming") == 8
     assert outcome(wrapq.convert(prepared)) == outcome(distilled)
 
 

@@ -129,7 +129,7 @@ TEST(TextConfig, RefusesByName) {
       {"eos_token_id", R"(["a"])"}};
   for (const auto& [key, value] : cases) {
     const auto keys = fmt::format(R"("{}":{})", key, value);
-    EXPECT_REFUSED(config_of("llama", keys), "'" + key + "' is " + value);
+    EXPECT_REFUSED(config_of("llama", keys), fmt::format("'{}' is {}", key, value));
   }
   EXPECT_REFUSED(config_of("gemma"), R"('model_type' is "gemma")");
   EXPECT_REFUSED(config_of("qwen3", R"("num_hidden_layers":1,"layer_types":["linear_attention"])"),

@@ -95,6 +95,9 @@ TextStream QuantTextModelImpl::begin(const TextInputs& inputs) {
   if (positions.defined() && positions.size(-1) != stream.hidden.size(1)) {
     fail("there are {} position_ids in a row for {} tokens.", positions.size(-1), stream.hidden.size(1));
   }
+  const int64_t position_rows = positions.defined() && positions.dim() > 1 ? positions.size(-2) : 1;
+  if (position_rows != 1 && position_rows != stream.hidden.size(0))
+    fail("there are {} rows of position_ids for {} rows of tokens.", position_rows, stream.hidden.size(0));
   stream.rope =
       positions.defined() ? rotary_emb(stream.hidden, positions) : rotary_emb->slice(stream.hidden, past);
   return stream;

@@ -89,6 +89,8 @@ class WRAPQ_API GroupFit {
   double error(const Conditioning& candidate, bool round_weights = true) const;
   /// The factor by which a conditioning must lower the error to pay for its operations at inference.
   double price(const Conditioning& candidate) const;
+  /// For a writer of the residual stream, its output's energy as a fraction of the stream's. Else 1.
+  double share_of_stream() const;
   /// Steps of the phase `conditioning` choose this.
   Conditioning conditioning;
   /// Puts the conditioning into the model. The rest is for the steps that follow.
@@ -120,7 +122,7 @@ class WRAPQ_API GroupFit {
   Tensor held_out_weights_;
   /// A few rows of the input and of the weight, on which conditionings are tried, and their product.
   struct Probe {
-    Tensor input, row_weights, weight, output;
+    Tensor input, row_weights, weight, output, residual_norm;
   } probe_;
   Transform settled_;
   std::optional<Moments> moments_;

@@ -15,6 +15,8 @@ struct WRAPQ_API Target {
   bool asymmetric = false;
   /// Takes group scales below zero.
   bool negative_scales = false;
+  /// Takes integers of more than 8 bits.
+  bool wide_integers = false;
   /// Its integer convolution needs a quantized output and an int32 bias.
   bool integer_convolution_output = false;
   /// On x86 without VNNI it adds two neighbouring uint8 x int8 products in 16 bits, so weights are bounded.

@@ -25,8 +25,9 @@ struct ExportResult {
   int64_t bytes = 0;
 };
 
-/// Throws if a quantizer of a prepared model has no ONNX form, so that no calibration is wasted on it.
-WRAPQ_API void check_exportable(Model& model);
+/// Throws if a prepared model's specs, or the fixed `length`, would be refused. No calibration is then
+/// wasted.
+WRAPQ_API void check_exportable(Model& model, std::optional<int64_t> length = {});
 
 /// Writes a converted model as QDQ ONNX for its recipe's target, or an unprepared one as float32.
 WRAPQ_API ExportResult export_onnx(Model& model, const std::filesystem::path& path,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import wrapq
 from wrapq.cli.arguments import add_recipe_arguments, check_output, check_output_folder, count, recipe_from
-from wrapq.cli.journal import journal_for
+from wrapq.cli.journal import journal_for, undone_by_refusal
 from wrapq.cli.progress import progress_bars
 from wrapq.cli.ranks import own_rank
 from wrapq.data import DEFAULT_SAMPLES, has_columns, read_data
@@ -53,14 +53,15 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         check_output_folder(arguments.save, arguments.output)
     batches, data = _read_batches(arguments)
     model = wrapq.prepare(arguments.model, recipe)
-    wrapq.check_exportable(model)
+    wrapq.check_exportable(model, arguments.length)
     _check_data(model, data or [], arguments.data)
     is_writer = own_rank() == 0
     with (
         journal_for(arguments.output, is_writer) as journal,
         progress_bars({"calibrating": len(batches or ()), "measuring": len(data or ())}) as progress,
     ):
-        calibration, resumed = _calibrate(model, batches, arguments, journal, progress)
+        with undone_by_refusal(journal, is_writer):
+            calibration, resumed = _calibrate(model, batches, arguments, journal, progress)
         if not is_writer:
             return {}
         wrapq.convert(model, progress=progress)

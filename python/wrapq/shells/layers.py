@@ -1,5 +1,8 @@
 """Shells of single layers."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor, nn
 
 from wrapq import _C
@@ -69,13 +72,15 @@ class QuantEmbedding(_LayerShell[_C.QuantEmbedding], over=_C.QuantEmbedding):
 
     def _describe(self) -> None:
         self.num_embeddings, self.embedding_dim = self.weight.shape
+        # A decoder may compute in a wider type than its table is stored in.
+        self.result_type: Callable[[], torch.dtype | None] = lambda: None
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
     @enters_cpp
     def forward(self, input: Tensor) -> Tensor:
-        return self.native.forward(input)
+        return self.native.forward(input, self.result_type())
 
 
 class QuantConv(_LayerShell[_C.QuantConv], over=_C.QuantConv):

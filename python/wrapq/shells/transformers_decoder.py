@@ -11,6 +11,7 @@ from wrapq import _C
 from wrapq.batches import Call
 from wrapq.shells.base import Wrapper
 from wrapq.shells.cache import given_cache
+from wrapq.shells.layers import QuantEmbedding
 from wrapq.shells.text_model import QuantTextModel, text_tensors
 
 _INPUTS = (
@@ -30,7 +31,7 @@ class _Entered(BaseException):
 class TransformersDecoder(QuantTextModel):
     """Has the children, arguments and outputs of transformers' decoder. The outer model holds its head."""
 
-    embed_tokens: nn.Module
+    embed_tokens: QuantEmbedding
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -39,6 +40,8 @@ class TransformersDecoder(QuantTextModel):
         self._modules = dict(self.get_submodule(self.native.prefix)._modules)
         self.config = model.get_submodule(self.native.prefix).config
         self.vocab_size = self.config.vocab_size
+        norm = self.get_submodule("norm")
+        self.embed_tokens.result_type = lambda: norm.get_parameter("weight").dtype
 
     def install(self, model: nn.Module) -> nn.Module:
         """Takes the place of the decoder and the head in `model`. Returns the model, or itself for a bare one."""

@@ -8,9 +8,6 @@
 namespace wrapq::exporting {
 namespace {
 
-/// Tracing a fixed length runs attention at that length, whose memory grows with its square.
-constexpr int64_t kLongestFixedLength = 8192;
-
 /// Builds one text model's graph, with the names that Optimum gives to inputs and outputs.
 class TextTrace {
  public:
@@ -76,16 +73,11 @@ Graph trace_text(QuantTextModelImpl& model) {
   const auto mask =
       trace.integer_input("attention_mask", {kBatch, kPast + kLength}, {batch, total}, /*ones=*/true);
   const auto positions = trace.integer_input("position_ids", {kBatch, kLength}, {batch, length});
-  auto past = trace.past(kBatch, kPast, batch, "past_sequence_length");
-  return trace.finish(ids, mask, positions, std::move(past), batch, length, total);
+  const auto past = trace.past(kBatch, kPast, batch, "past_sequence_length");
+  return trace.finish(ids, mask, positions, past, batch, length, total);
 }
 
 Graph trace_fixed_text(QuantTextModelImpl& model, int64_t length) {
-  if (length < 1 || length > kLongestFixedLength) {
-    fail(
-        "export_onnx: a fixed length is from 1 to {} tokens, not {}. Without one, the file takes any length.",
-        kLongestFixedLength, length);
-  }
   TextTrace trace(model, Shapes::fixed);
   const auto ids = trace.integer_input("input_ids", {1, length}, {1, length});
   const auto mask = trace.integer_input("attention_mask", {1, length}, {1, length}, /*ones=*/true);

@@ -34,7 +34,7 @@ Name causal_mask(const Call& call) {
   const auto keys = call.add("Range", {integer(0), total, integer(1)});
   const auto newest = call.add("Range", {call.add("Sub", {total, length_of(0)}), total, integer(1)});
   const auto queries = call.add("Unsqueeze", {newest, call.graph.ints({1})});
-  const auto earlier = call.add("LessOrEqual", {keys, queries});
+  auto earlier = call.add("LessOrEqual", {keys, queries});
   const int64_t window = call[2].toInt();
   if (window <= 0) return earlier;
   return call.add("And", {earlier, call.add("Greater", {keys, call.add("Sub", {queries, integer(window)})})});
@@ -42,7 +42,7 @@ Name causal_mask(const Call& call) {
 
 /// Keys or values, with each head repeated for the queries that share it.
 Name with_query_heads(const Call& call, const Tensor& tensor) {
-  const auto x = call.operand(tensor);
+  auto x = call.operand(tensor);
   if (!call["enable_gqa"].toBool() || tensor.size(-3) == call.self().size(-3)) return x;
   const int64_t heads = call.self().size(-3);
   const auto sources = at::arange(heads, at::kLong).floor_divide(heads / tensor.size(-3));
