@@ -64,18 +64,15 @@ def exported(model: nn.Module) -> Forward:
     return lambda ids: torch.from_numpy(session.run(["logits"], constant | {"input_ids": ids.numpy()})[0])
 
 
-def recipe_named(name: str, float_ends: bool) -> wrapq.Recipe:
-    preset, *added = name.split("+")
-    recipe = wrapq.Recipe(preset, skip=["*.embed_tokens", "lm_head"] if float_ends else [])
-    recipe.steps = [*recipe.steps, *added]
-    return recipe
+def recipe_named(preset: str, float_ends: bool) -> wrapq.Recipe:
+    return wrapq.Recipe(preset, skip=["*.embed_tokens", "lm_head"] if float_ends else [])
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Hugging Face name or folder")
-    parser.add_argument("presets", nargs="+", metavar="PRESET[+STEP]")
+    parser.add_argument("presets", nargs="+", metavar="PRESET")
     parser.add_argument("--evaluation", type=Path, required=True, help="a text file")
     parser.add_argument("--calibration", type=Path, help="a text file (default: the model writes its own)")
     parser.add_argument("--float-ends", action="store_true", help="leave the embedding and the head in float")

@@ -75,13 +75,6 @@ void bind_views(py::module_& module) {
         return sample_text(model, options, interruptible(progress));
       },
       "model"_a, "options"_a, "progress"_a, Work());
-  module.def(
-      "continue_text",
-      [](QuantTextModelImpl& model, const Tensor& prompts, int64_t new_tokens, uint64_t seed,
-         const MaybeProgress& progress) {
-        return continue_text(model, prompts, new_tokens, seed, interruptible(progress));
-      },
-      "model"_a, "prompts"_a, "new_tokens"_a, "seed"_a, "progress"_a, Work());
 }
 
 void bind_pipeline(py::module_& module) {

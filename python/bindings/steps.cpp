@@ -81,7 +81,6 @@ class PythonStep : public Step, public py::trampoline_self_life_support {
     }
     fail("a step's phase is 'conditioning', 'rounding' or 'correction', not '{}'.", name);
   }
-  void add_samples(ModelFit& fit, const Progress& progress) override { lend("add_samples", fit, progress); }
   void begin(ModelFit& fit) override { lend("begin", fit); }
   void on_group(GroupFit& fit) override { lend("on_group", fit); }
   void end(ModelFit& fit) override { lend("end", fit); }
@@ -251,9 +250,7 @@ void bind_model_fit(py::module_& module) {
   py::classh<LentModelFit>(module, "ModelFit", "The whole model as steps see it.")
       .def_property_readonly(
           "model", [](Self self) { return &self.get().model; }, py::return_value_policy::reference)
-      .def_property(
-          "fitted", [](Self self) { return self.get().fitted; },
-          [](Self self, std::vector<Batch> samples) { self.get().fitted = std::move(samples); })
+      .def_property_readonly("fitted", [](Self self) { return self.get().fitted; })
       .def_property_readonly("held_out", [](Self self) { return self.get().held_out; })
       .def("groups",
            [](Self self) {
@@ -303,9 +300,6 @@ void bind_steps(py::module_& module) {
       .def(
           "on_group", [](Step&, const LentGroupFit&) {}, "fit"_a,
           "For each group, in the order in which they run.")
-      .def(
-          "add_samples", [](Step&, const LentModelFit&, const Progress&) {}, "fit"_a, "progress"_a,
-          "First of all, and in a resumed run too. It may set `fit.fitted`.")
       .def(
           "end", [](Step&, const LentModelFit&) {}, "fit"_a, "After all groups, and before ranges are set.")
       .def(

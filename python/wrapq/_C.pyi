@@ -76,7 +76,6 @@ __all__: list[str] = [
     "calibrate",
     "check_exportable",
     "compare",
-    "continue_text",
     "convert",
     "dequantize_tensor",
     "export_onnx",
@@ -208,6 +207,8 @@ class Target:
     def saturating_products(self) -> bool: ...
     @property
     def weight_only_block(self) -> int: ...
+    @property
+    def wide_integers(self) -> bool: ...
 
 class Recipe:
     """
@@ -933,8 +934,6 @@ class ModelFit:
     def note(self, note: StepNote) -> None: ...
     @property
     def fitted(self) -> list[Batch]: ...
-    @fitted.setter
-    def fitted(self, arg1: collections.abc.Sequence[Batch]) -> None: ...
     @property
     def held_out(self) -> list[Batch]: ...
     @property
@@ -947,10 +946,6 @@ class Step:
 
     phase: typing.ClassVar[str] = "correction"
     def __init__(self) -> None: ...
-    def add_samples(self, fit: ModelFit, progress: collections.abc.Callable[[str, int, int], None]) -> None:
-        """
-        First of all, and in a resumed run too. It may set `fit.fitted`.
-        """
     def begin(self, fit: ModelFit) -> None:
         """
         Before any group.
@@ -1116,15 +1111,8 @@ def calibrate(
     peers: Peers | None = None,
     device: torch.device | None = None,
 ) -> None: ...
-def check_exportable(model: Model) -> None: ...
+def check_exportable(model: Model, length: typing.SupportsInt | typing.SupportsIndex | None) -> None: ...
 def compare(expected: torch.Tensor, actual: torch.Tensor, real: torch.Tensor | None) -> Comparison: ...
-def continue_text(
-    model: QuantTextModel,
-    prompts: torch.Tensor,
-    new_tokens: typing.SupportsInt | typing.SupportsIndex,
-    seed: typing.SupportsInt | typing.SupportsIndex,
-    progress: collections.abc.Callable[[str, int, int], None] | None,
-) -> torch.Tensor: ...
 def convert(model: Model, progress: collections.abc.Callable[[str, int, int], None] | None) -> None: ...
 def dequantize_tensor(
     codes: torch.Tensor,

@@ -89,7 +89,7 @@ from wrapq.shells.layers import (
     QuantLinear,
     QuantRMSNorm,
 )
-from wrapq.shells.text_model import QuantTextModel, continue_text, sample_text
+from wrapq.shells.text_model import QuantTextModel, sample_text
 from wrapq.steps import StepNotes, register_step, step_notes
 from wrapq.verdicts import verdict
 from wrapq.views import as_model
@@ -163,7 +163,6 @@ __all__ = [
     "calibrate",
     "check_exportable",
     "compare",
-    "continue_text",
     "convert",
     "dequantize_tensor",
     "export_onnx",

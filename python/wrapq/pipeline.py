@@ -29,7 +29,7 @@ def prepare(model: nn.Module | hub.Source, recipe: RecipeLike = "w8a8") -> nn.Mo
     `model` is left as it was. It may also be a Hugging Face name or folder, which gives a `QuantTextModel`.
     """
     chosen = as_recipe(recipe)
-    with torch.inference_mode(False):  # A backward pass, as in distillation, refuses inference tensors.
+    with torch.inference_mode(False):  # A later backward pass would refuse inference tensors.
         prepared = shelled_copy(model, "prepare")
     _C.prepare(as_model(prepared), chosen)
     return prepared

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
 
 from wrapq import _C
@@ -94,6 +93,5 @@ def _text_batch(call: Call) -> _C.Batch:
 
 
 def _run(module: nn.Module, packer: CallPacker, batch: _C.Batch) -> list[Tensor]:
-    wants_gradients = torch.is_grad_enabled()
-    with evaluating(module), torch.set_grad_enabled(wants_gradients):
+    with evaluating(module):
         return list(float_outputs(packer.unpack(batch).run(module)).values())

@@ -145,7 +145,6 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
   const Journal journal(journal_folder, journal_folder ? journal_key(data_digest) : 0,
                         fit_.peers.rank() == 0);
   const int64_t finished = std::ranges::min(gather_numbers(fit_.peers, journal.finished()));
-  for (const auto& step : steps_) step->add_samples(fit_, progress_);
   const std::vector<Group> groups = model.groups();
   if (progress_) progress_("running steps", 0, std::ssize(groups));
   if (finished > 0) {

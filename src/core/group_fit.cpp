@@ -95,7 +95,8 @@ GroupFit::GroupFit(Model& model, const Group& group, RowSource fitted, const Row
   probe_.row_weights = held_out_weights_.index_select(0, probed);
   probe_.weight = weight_.index_select(0, spread_indices(weight_.size(0), kProbeOutputs, device));
   probe_.output = fast_linear(probe_.input, probe_.weight);
-  if (held_out_.residual_norm.defined()) probe_.residual_norm = held_out_.residual_norm.index_select(0, probed);
+  if (held_out_.residual_norm.defined())
+    probe_.residual_norm = held_out_.residual_norm.index_select(0, probed);
 }
 
 void GroupFit::summarize() {

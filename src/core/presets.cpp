@@ -44,6 +44,7 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
       placement = Placement::everything;
       inputs = kv_cache = integer_activations(8, runtime);
       activations = integer_activations(16, runtime);
+      steps.pop_back();
       break;
     case Preset::fp8:
       weights = inputs = Spec{"fp8_e4m3"};

@@ -19,11 +19,12 @@
 namespace wrapq {
 namespace {
 
-inline double knob(const char* name, double usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atof(v) : usual;
-}
 constexpr int64_t kUngroupedBlock = 64;
+constexpr double kLeastDamping = 0.01;
+/// Making up for earlier layers overfits sooner than rounding does, so it is damped this many times more.
+constexpr double kReaderCaution = 4;
+constexpr double kWriterCaution = 6;
+constexpr int64_t kScalesTried = 24;
 
 /// The damped Hessian in the order of rounding, as (I + feedback) diag(costs) (I + feedback)'.
 struct Factorization {
@@ -53,7 +54,7 @@ Tensor damped_cholesky(const Tensor& hessian, double strength, const std::string
   // The median, since one massive channel would swamp a mean.
   const Tensor diagonal = hessian.diagonal();
   const Tensor typical = diagonal.masked_fill(diagonal == 0, NAN).nanmedian().nan_to_num(1);
-  const Tensor damping = diagonal * knob("OWN", 0.5) + typical * (1 - knob("OWN", 0.5));
+  const Tensor damping = (diagonal + typical) / 2;
   for (int attempt = 0; attempt < 6; ++attempt, strength *= 10) {
     const Tensor damped = hessian.clone();
     damped.diagonal().add_(damping, strength);
@@ -74,14 +75,13 @@ Factorization factorize(const Moments& moments, int64_t group_size, bool writes_
   const Tensor hessian = moments.hessian.index_select(0, reversed).index_select(1, reversed);
   // The fewer rows there are for each column, the less they are to be believed.
   const double doubt = static_cast<double>(order.numel()) / moments.rows;
-  const Tensor lower = damped_cholesky(hessian, 0.01 + knob("DAMP", 1) * doubt, name);
+  const Tensor lower = damped_cholesky(hessian, kLeastDamping + doubt, name);
   const Tensor pivots = lower.diagonal().flip(0);
   Factorization result{order, lower.t().flip({0, 1}).div_(pivots.unsqueeze(1)).contiguous(), pivots.square()};
   if (!moments.pull.defined()) return result;
-  const Tensor cautious =
-      damped_cholesky(hessian, 0.01 + (writes_residual ? knob("WDAMP", 6) : knob("RDAMP", 4)) * doubt, name);
-  result.shift = at::cholesky_solve(moments.pull.index_select(0, reversed), cautious).flip(0) *
-                 (writes_residual ? knob("WFIT", 1) : knob("RFIT", 1));
+  const double caution = writes_residual ? kWriterCaution : kReaderCaution;
+  const Tensor cautious = damped_cholesky(hessian, kLeastDamping + caution * doubt, name);
+  result.shift = at::cholesky_solve(moments.pull.index_select(0, reversed), cautious).flip(0);
   return result;
 }
 
@@ -91,10 +91,9 @@ Tensor candidate_scales(const Tensor& block, const Spec& spec, const Target& tar
   const Format format = Format::named(spec.format);
   const Range range = min_max(block, Granularity::channel, 1);
   const Tensor peak = range.high.maximum(-range.low);
-  const auto count = static_cast<int64_t>(knob("CANDS", 24));
+
   const Tensor shrink =
-      at::linspace(knob("SHI", 1.1), format.bits <= 4 ? knob("SLO", 0.7) : 0.95, count, peak.options())
-          .unsqueeze(1);
+      at::linspace(1.1, format.bits <= 4 ? 0.7 : 0.95, kScalesTried, peak.options()).unsqueeze(1);
   Tensor scales =
       peak.masked_fill(peak == 0, 1).clamp_min(1e-30) * shrink / std::max(format.highest(), -format.lowest());
   // Integers reach one step further below zero than above. A negative scale gives that step to a positive

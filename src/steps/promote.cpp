@@ -26,7 +26,8 @@ void weigh_by_share(Model& model) {
   const std::optional<ResidualStream> stream = model.residual_stream();
   if (!stream) return;
   for (const auto& branch : stream->branches) {
-    if (shares.contains(branch.writer->name)) shares[branch.readers.front()->name] = shares[branch.writer->name];
+    if (shares.contains(branch.writer->name))
+      shares[branch.readers.front()->name] = shares[branch.writer->name];
   }
   for (StepNote& note : notes) {
     if (note.step == "promote" && shares.contains(note.place))

@@ -24,7 +24,6 @@ JOBS = {
     "module": (wrapq.Recipe("w8a8", steps=[]), ROWS, ROWS),
     "w8a8": (wrapq.Recipe("w8a8"), TEXT, TEXT),
     "w4a16": (wrapq.Recipe("w4a16"), TEXT, TEXT),
-    "distill": (wrapq.Recipe("npu", weights="int4", steps=["gptq", "distill"]), TEXT, TEXT),
     "one batch with steps": (wrapq.Recipe("w4a8"), TEXT[:1], TEXT[:1]),
     "own shares with steps": (wrapq.Recipe("w4a8"), TEXT[:3], TEXT[3:]),
     "empty share with steps": (wrapq.Recipe("w4a8"), TEXT, []),

@@ -149,6 +149,17 @@ def test_an_overridden_input_is_never_promoted():
     assert wrapq.quantizers(q)["layers.0.input_quantizer"].spec.format == "uint8"
 
 
+def test_an_error_counts_by_what_its_branch_adds_to_the_stream(make_model):
+    model = make_model(num_hidden_layers=5).requires_grad_(False)
+    for index, layer in enumerate(model.model.layers):
+        layer.self_attn.o_proj.weight /= 100
+        layer.mlp.down_proj.weight /= 1 if index == 3 else 100
+    q = wrapq.quantize(model, wrapq.Recipe("fp8", steps=["promote"]), texts())
+    (place,) = promoted(q)
+    assert place.startswith("model.layers.3.mlp.")
+    assert {note.step for note in wrapq.step_notes(q)} == {"promote"}
+
+
 def test_under_npu_a_promoted_input_has_16_bits(make_model):
     q = wrapq.quantize(
         harden(make_model(num_hidden_layers=5)), wrapq.Recipe("npu", steps=["promote"]), texts()

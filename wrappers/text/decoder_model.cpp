@@ -129,4 +129,10 @@ std::string DecoderModel::describe() const {
                        r.beta_fast, r.beta_slow, r.truncate, r.attention_factor, r.sections));
 }
 
+std::vector<Batch> DecoderModel::sample_data(const Progress& progress) {
+  if (!model_->lm_head) return {};
+  const std::vector<Tensor> rows = sample_text(*model_, sampling, progress).split(1);
+  return {rows.begin(), rows.end()};
+}
+
 }  // namespace wrapq

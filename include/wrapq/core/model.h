@@ -84,13 +84,6 @@ class WRAPQ_API Model {
   virtual void observe(const Batch& batch) { run(batch); }
   /// Calibration data of the model's own making; empty if it cannot make any.
   virtual std::vector<Batch> sample_data(const Progress& /*progress*/) { return {}; }
-  /// About `count` new samples of its own making that resemble `samples`; empty if it cannot make any.
-  virtual std::vector<Batch> sample_like(const std::vector<Batch>& /*samples*/, int64_t /*count*/,
-                                         const Progress& /*progress*/) {
-    return {};
-  }
-  /// Whether its first output holds logits along the last axis.
-  virtual bool gives_logits() const { return false; }
 
   /// Its groups in the order in which they run. By default, those of `layers()` whose weights are not tied.
   virtual std::vector<Group> groups();

@@ -36,8 +36,6 @@ class WRAPQ_API Step {
   virtual ~Step() = default;
 
   virtual Phase phase() const { return Phase::correction; }
-  /// First of all, and in a resumed run too. It may add to the fitted samples.
-  virtual void add_samples(ModelFit& /*fit*/, const Progress& /*progress*/) {}
   /// Before any group.
   virtual void begin(ModelFit& /*fit*/) {}
   /// For each group, in the order in which the model runs them.

@@ -130,16 +130,3 @@ def sample_text(
     """Token ids, [samples, length], that the model writes by itself. The global random state is left alone."""
     model.rebind()
     return _C.sample_text(model.native, options or _C.SamplingOptions(), progress)
-
-
-def continue_text(
-    model: QuantTextModel,
-    prompts: Tensor,
-    new_tokens: int,
-    seed: int = 0,
-    *,
-    progress: Progress | None = None,
-) -> Tensor:
-    """The ids `prompts`, [samples, n], with `new_tokens` more that the model writes after each."""
-    model.rebind()
-    return _C.continue_text(model.native, prompts, new_tokens, seed, progress)

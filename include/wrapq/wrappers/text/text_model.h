@@ -107,10 +107,6 @@ struct SamplingOptions {
 WRAPQ_API Tensor sample_text(QuantTextModelImpl& model, const SamplingOptions& options = {},
                              const Progress& progress = {});
 
-/// The ids `prompts`, [samples, n], with `new_tokens` more that the model writes after each.
-WRAPQ_API Tensor continue_text(QuantTextModelImpl& model, const Tensor& prompts, int64_t new_tokens,
-                               uint64_t seed = 0, const Progress& progress = {});
-
 /// A text model as a `Model`. Batches are read by `TextInputs::from_batch`.
 class WRAPQ_API DecoderModel : public ModuleModel {
  public:
@@ -118,9 +114,6 @@ class WRAPQ_API DecoderModel : public ModuleModel {
 
   void observe(const Batch& batch) override;
   std::vector<Batch> sample_data(const Progress& progress) override;
-  std::vector<Batch> sample_like(const std::vector<Batch>& samples, int64_t count,
-                                 const Progress& progress) override;
-  bool gives_logits() const override { return !model_->lm_head.is_empty(); }
   std::vector<Group> groups() override;
   bool is_sequential() const override { return true; }
   std::unique_ptr<Stream> open(const Batch& batch, at::Device device) override;
