@@ -11,6 +11,8 @@ target_link_libraries(wrapq_python PRIVATE wrapq ${WRAPQ_TORCH_DIR}/lib/libtorch
 target_compile_definitions(wrapq_python PRIVATE WRAPQ_VERSION="${PROJECT_VERSION}")
 # Bindings do no work of their own, and optimizing their templates would double the build.
 target_compile_options(wrapq_python PRIVATE -O0)
+# But a kernel on a small tensor takes less time than an unoptimized binding.
+set_source_files_properties(bindings/quantizers.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(wrapq_python PRIVATE
   <torch/csrc/utils/pybind.h> <torch/nn/module.h> <torch/nn/pimpl.h> <pybind11/functional.h>
   <pybind11/operators.h> <pybind11/stl/filesystem.h> <pybind11/typing.h>)

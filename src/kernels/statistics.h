@@ -30,7 +30,9 @@ struct Extremes {
   /// Mask values do reach `high`, but win only if they are alone, which `finished` sees.
   WRAPQ_PORTABLE void add(float value, float ceiling) {
     const int32_t key = ordered(static_cast<int32_t>(bits_of(value)));
-    merge({value <= ceiling ? INT32_MAX : key, key});
+    // With a select in place of these bit operations, g++ does not vectorize the minimum.
+    const int32_t is_mask = -static_cast<int32_t>(value <= ceiling);
+    merge({(key & ~is_mask) | (INT32_MAX & is_mask), key});
   }
 
   WRAPQ_PORTABLE void merge(Extremes other) {

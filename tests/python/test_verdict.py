@@ -58,7 +58,7 @@ def test_it_says_what_it_measured_on(llama):
     ids = texts(8)
     stepped = wrapq.quantize(llama, "w8a8", ids)
     assert wrapq.verdict(stepped).source == "held_out"
-    assert wrapq.verdict(stepped).kl == wrapq.verdict(stepped, ids[-1:]).kl
+    assert wrapq.verdict(stepped).kl == wrapq.verdict(stepped, ids[3::4]).kl
     assert "also fitted" in str(wrapq.verdict(wrapq.quantize(llama, "w8a8", ids[:2])))
     plain = wrapq.quantize(llama, PLAIN, ids.split(1))
     assert wrapq.verdict(plain).source == "calibration"

@@ -22,9 +22,9 @@ namespace cuda = kernels::cuda;
 
 static_assert(kHistogramBins == kernels::kBins);
 
-// The fewest elements that pay for waking a thread, and for clearing and adding up its own histogram.
+// The fewest elements that pay for waking a thread, and for adding up its own histogram.
 constexpr int64_t kElementsPerThread = 1 << 15;
-constexpr int64_t kElementsPerHistogram = 1 << 18;
+constexpr int64_t kElementsPerHistogram = 1 << 17;
 // Threads share no cache line of the output, and no byte of packed codes.
 constexpr int64_t kSplitAlignment = 256;
 
@@ -131,13 +131,16 @@ void launch_histogram(const Tensor& x, const Tensor& counts) {
     return on_gpu(x.device(), [&](auto stream) { cuda::histogram(source, x.numel(), total, stream); });
   }
   const int64_t tasks = task_count(x.numel(), kElementsPerHistogram);
-  std::vector<std::vector<int64_t>> partial(tasks - 1);
+  // Kept from call to call, and left at zero, since fresh pages would cost more than the counting.
+  thread_local std::vector<std::vector<int64_t>> kept;
+  auto& partial = kept;
+  partial.resize(std::max<size_t>(partial.size(), tasks - 1));
   share_out(x.numel(), tasks, kSplitAlignment, [&](int64_t task, int64_t begin, int64_t end) {
     if (task > 0) partial[task - 1].resize(kHistogramBins);
     cpu::histogram(source, task == 0 ? total : partial[task - 1].data(), begin, end);
   });
-  for (const auto& other : partial) {
-    for (size_t bin = 0; bin < other.size(); ++bin) total[bin] += other[bin];
+  for (int64_t task = 1; task < tasks; ++task) {
+    if (!partial[task - 1].empty()) cpu::move_counts(partial[task - 1].data(), total);
   }
 }
 

@@ -20,6 +20,8 @@ void finish(Bounds bounds, Type type);
 
 /// Adds to `counts`, [kBins].
 void histogram(Source x, int64_t* counts, int64_t begin, int64_t end);
+/// Adds one histogram to another, and leaves it at zero.
+void move_counts(int64_t* from, int64_t* to);
 
 /// `begin` and `end` count codes, and `begin` starts a byte.
 void pack(const uint8_t* codes, uint8_t* packed, int bits, int64_t begin, int64_t end);

@@ -10,6 +10,7 @@ constexpr std::array<int32_t, kTileSize> kNoZeroPoints{};
 template <class Apply>
 void round_shared(Apply apply, const float* __restrict x, float* __restrict y, int64_t count, float scale,
                   float zero_point) {
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) y[i] = apply(x[i], scale, zero_point);
 }
 

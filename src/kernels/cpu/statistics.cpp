@@ -1,6 +1,7 @@
 #include "kernels/statistics.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/kernels.h"
@@ -92,6 +93,18 @@ void histogram(Source x, int64_t* counts, int64_t begin, int64_t end) {
     for (int64_t start = begin; start < end; start += kTileSize) {
       const int64_t count = at_most(end - start, kTileSize);
       count_tile(tile.load(x, start, count), static_cast<int32_t>(count), counts);
+    }
+  });
+}
+
+void move_counts(int64_t* from, int64_t* to) {
+  vectorized([=] {
+    // Real data fills few blocks, and the others need no write.
+    constexpr int kBlock = 256;
+    for (int first = 0; first < kBins; first += kBlock) {
+      int64_t any = 0;
+      for (int i = 0; i < kBlock; ++i) any |= from[first + i];
+      for (int i = 0; any != 0 && i < kBlock; ++i) to[first + i] += std::exchange(from[first + i], 0);
     }
   });
 }
