@@ -6,8 +6,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/cholesky_solve.h>
 #include <ATen/ops/linalg_cholesky_ex.h>
+#include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/linspace.h>
 
 #include <set>
@@ -49,17 +49,19 @@ Tensor rounding_order(const Tensor& diagonal, int64_t group_size) {
   return at::cat({ordered.flatten(), at::arange(whole, width, ordered.options())});
 }
 
-/// The lower Cholesky factor of `hessian`, damped by at least `strength`.
-Tensor damped_cholesky(const Tensor& hessian, double strength, const std::string& name) {
+/// The lower Cholesky factor of `hessian`, with rows and columns in `order`, damped by at least `strength`.
+Tensor damped_cholesky(const Tensor& hessian, const Tensor& order, double strength, const std::string& name) {
   // The median, since one massive channel would swamp a mean.
-  const Tensor diagonal = hessian.diagonal();
+  const Tensor diagonal = hessian.diagonal().index_select(0, order);
   const Tensor typical = diagonal.masked_fill(diagonal == 0, NAN).nanmedian().nan_to_num(1);
   const Tensor damping = (diagonal + typical) / 2;
+  Tensor failure = hessian.new_empty({}, at::kInt);
   for (int attempt = 0; attempt < 6; ++attempt, strength *= 10) {
-    const Tensor damped = hessian.clone();
-    damped.diagonal().add_(damping, strength);
-    const auto [lower, failure] = at::linalg_cholesky_ex(damped.t());
-    if (failure.item<int>() == 0) return lower;
+    // In place, since matrices of this size set a large model's peak memory.
+    Tensor matrix = hessian.index_select(0, order).index_select(1, order).t();
+    matrix.diagonal().add_(damping, strength);
+    at::linalg_cholesky_ex_out(matrix, failure, matrix);
+    if (failure.item<int>() == 0) return matrix;
   }
   fail(
       "gptq: the inputs of '{}' are too large for their Hessian to be factorized. Skip the layer, or drop "
@@ -67,21 +69,28 @@ Tensor damped_cholesky(const Tensor& hessian, double strength, const std::string
       name);
 }
 
+/// As `cholesky_solve`, which would copy the factor.
+Tensor solve_with_factor(const Tensor& lower, const Tensor& right) {
+  const Tensor half = at::linalg_solve_triangular(lower, right, /*upper=*/false);
+  return at::linalg_solve_triangular(lower.t(), half, /*upper=*/true);
+}
+
 Factorization factorize(const Moments& moments, int64_t group_size, bool writes_residual,
                         const std::string& name) {
-  const Tensor order = rounding_order(moments.hessian.diagonal(), group_size);
+  Factorization result{.order = rounding_order(moments.hessian.diagonal(), group_size)};
   // Cholesky's factor of the reversed matrix, reversed again, is the upper factor that sweeps need.
-  const Tensor reversed = order.flip(0);
-  const Tensor hessian = moments.hessian.index_select(0, reversed).index_select(1, reversed);
+  const Tensor reversed = result.order.flip(0);
   // The fewer rows there are for each column, the less they are to be believed.
-  const double doubt = static_cast<double>(order.numel()) / moments.rows;
-  const Tensor lower = damped_cholesky(hessian, kLeastDamping + doubt, name);
+  const double doubt = static_cast<double>(reversed.numel()) / moments.rows;
+  if (moments.pull.defined()) {
+    const double caution = writes_residual ? kWriterCaution : kReaderCaution;
+    const Tensor cautious = damped_cholesky(moments.hessian, reversed, kLeastDamping + caution * doubt, name);
+    result.shift = solve_with_factor(cautious, moments.pull.index_select(0, reversed)).flip(0);
+  }
+  const Tensor lower = damped_cholesky(moments.hessian, reversed, kLeastDamping + doubt, name);
   const Tensor pivots = lower.diagonal().flip(0);
-  Factorization result{order, lower.t().flip({0, 1}).div_(pivots.unsqueeze(1)).contiguous(), pivots.square()};
-  if (!moments.pull.defined()) return result;
-  const double caution = writes_residual ? kWriterCaution : kReaderCaution;
-  const Tensor cautious = damped_cholesky(hessian, kLeastDamping + caution * doubt, name);
-  result.shift = at::cholesky_solve(moments.pull.index_select(0, reversed), cautious).flip(0);
+  result.feedback = lower.t().flip({0, 1}).div_(pivots.unsqueeze(1)).contiguous();
+  result.costs = pivots.square();
   return result;
 }
 
@@ -205,7 +214,7 @@ class Gptq : public Step {
     layer.observe_weight(weight);
     const Scaling plain = scaling_for(quantizer.range(), quantizer.spec());
     Scaling searched{plain.scale.clone(), plain.zero_point};
-    const Tensor values = solve(wanted, factors, layer, searched);
+    const Tensor values = solve(std::exchange(wanted, {}), factors, layer, searched);
     const double before = fit.error(layer, fake_quantize(weight, quantizer.spec(), plain));
     const double after = fit.error(layer, values);
     const bool applied = after < before;
