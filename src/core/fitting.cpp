@@ -13,6 +13,10 @@
 #include "core/samples.h"
 #include "core/stages.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace wrapq {
 namespace {
 
@@ -50,6 +54,15 @@ void fold_divisions(const std::vector<Group>& groups) {
     group.fold(transform.front().values);
     for (Layer* layer : group.layers) layer->input_site.transform.erase(layer->input_site.transform.begin());
   }
+}
+
+/// Codes that stay are scattered among freed buffers, which glibc would keep. For small layers, getting the
+/// pages back costs more time than the memory is worth.
+void release_free_pages_after([[maybe_unused]] const Group& group) {
+#ifdef __GLIBC__
+  constexpr int64_t kLargeWeight = 1 << 23;
+  if (group.layers.front()->weight.numel() >= kLargeWeight) malloc_trim(0);
+#endif
 }
 
 bool same_conditioning(const Conditioning& a, const Conditioning& b) {
@@ -180,6 +193,7 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
       journal.record(stage, model, sites_of(group), group.layers, first_note);
     }
     samples.leave(weight.defined() ? weight : joined_weight(group, device_));
+    release_free_pages_after(group);
     if (progress_) progress_(stage < finished ? "resuming" : "running steps", stage, std::ssize(groups));
   }
   fold_divisions(groups);

@@ -90,8 +90,14 @@ void ProductOperand::add_product(Tensor& sum, const ProductOperand& other) {
     sum.add_(fast_linear(transposed_, &other == this ? transposed_ : other.values_.t()));
     return;
   }
-  const Tensor products = at::_int_mm(transposed_, other.values_);
-  sum.addcmul_(products.to(at::kFloat).mul_(other.scale_), scale_.t());
+  // In parts, or a wide layer's sum would be in memory three times.
+  constexpr int64_t kElementsInPart = 1 << 22;
+  const int64_t step = std::max<int64_t>(kElementsInPart / sum.size(1), 1);
+  for (int64_t first = 0; first < sum.size(0); first += step) {
+    const auto part = [&](const Tensor& matrix) { return matrix.slice(0, first, first + step); };
+    const Tensor products = at::_int_mm(part(transposed_), other.values_);
+    part(sum).addcmul_(products.to(at::kFloat).mul_(other.scale_), part(scale_.t()));
+  }
 }
 
 }  // namespace wrapq

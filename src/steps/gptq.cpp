@@ -6,6 +6,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/index_select.h>
 #include <ATen/ops/linalg_cholesky_ex.h>
 #include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/linspace.h>
@@ -20,6 +21,7 @@ namespace wrapq {
 namespace {
 
 constexpr int64_t kUngroupedBlock = 64;
+constexpr int64_t kRowsAtOnce = 256;
 constexpr double kLeastDamping = 0.01;
 /// Making up for earlier layers overfits sooner than rounding does, so it is damped this many times more.
 constexpr double kReaderCaution = 4;
@@ -28,10 +30,18 @@ constexpr int64_t kScalesTried = 24;
 
 /// The damped Hessian in the order of rounding, as (I + feedback) diag(costs) (I + feedback)'.
 struct Factorization {
+  /// Some rows of the feedback. Entry [k, j] is how much of column j's error goes to the later column k.
+  Tensor feedback(int64_t first, int64_t end) const {
+    const int64_t width = order.numel();
+    const Tensor rows = reversed_factor.t().slice(0, width - end, width - first).flip({0, 1});
+    return rows.div_(pivots.slice(0, first, end).unsqueeze(1));
+  }
+
   Tensor order;
-  /// Entry [k, j] is how much of column j's error goes to the later column k.
-  Tensor feedback;
-  Tensor costs;
+  /// Cholesky's factor of the reversed matrix. Reversed again, it is the upper factor that sweeps need.
+  Tensor reversed_factor;
+  /// The square roots of the costs.
+  Tensor pivots;
   /// What takes the float weight to the best unrounded one, [in, out], in that order. May be undefined.
   Tensor shift;
 };
@@ -56,9 +66,14 @@ Tensor damped_cholesky(const Tensor& hessian, const Tensor& order, double streng
   const Tensor typical = diagonal.masked_fill(diagonal == 0, NAN).nanmedian().nan_to_num(1);
   const Tensor damping = (diagonal + typical) / 2;
   Tensor failure = hessian.new_empty({}, at::kInt);
+  Tensor matrix = hessian.new_empty(hessian.sizes()).t();
   for (int attempt = 0; attempt < 6; ++attempt, strength *= 10) {
-    // In place, since matrices of this size set a large model's peak memory.
-    Tensor matrix = hessian.index_select(0, order).index_select(1, order).t();
+    // In parts and in place, since matrices of this size set a large model's peak memory.
+    for (int64_t first = 0; first < order.numel(); first += kRowsAtOnce) {
+      Tensor part = matrix.t().slice(0, first, first + kRowsAtOnce);
+      at::index_select_out(part, hessian.index_select(0, order.slice(0, first, first + kRowsAtOnce)), 1,
+                           order);
+    }
     matrix.diagonal().add_(damping, strength);
     at::linalg_cholesky_ex_out(matrix, failure, matrix);
     if (failure.item<int>() == 0) return matrix;
@@ -69,16 +84,15 @@ Tensor damped_cholesky(const Tensor& hessian, const Tensor& order, double streng
       name);
 }
 
-/// As `cholesky_solve`, which would copy the factor.
-Tensor solve_with_factor(const Tensor& lower, const Tensor& right) {
-  const Tensor half = at::linalg_solve_triangular(lower, right, /*upper=*/false);
-  return at::linalg_solve_triangular(lower.t(), half, /*upper=*/true);
+/// As `cholesky_solve`, which would copy both matrices. It overwrites `right`.
+Tensor solve_with_factor(const Tensor& lower, Tensor right) {
+  at::linalg_solve_triangular_out(right, lower, right, /*upper=*/false);
+  return at::linalg_solve_triangular_out(right, lower.t(), right, /*upper=*/true);
 }
 
 Factorization factorize(const Moments& moments, int64_t group_size, bool writes_residual,
                         const std::string& name) {
   Factorization result{.order = rounding_order(moments.hessian.diagonal(), group_size)};
-  // Cholesky's factor of the reversed matrix, reversed again, is the upper factor that sweeps need.
   const Tensor reversed = result.order.flip(0);
   // The fewer rows there are for each column, the less they are to be believed.
   const double doubt = static_cast<double>(reversed.numel()) / moments.rows;
@@ -87,10 +101,8 @@ Factorization factorize(const Moments& moments, int64_t group_size, bool writes_
     const Tensor cautious = damped_cholesky(moments.hessian, reversed, kLeastDamping + caution * doubt, name);
     result.shift = solve_with_factor(cautious, moments.pull.index_select(0, reversed)).flip(0);
   }
-  const Tensor lower = damped_cholesky(moments.hessian, reversed, kLeastDamping + doubt, name);
-  const Tensor pivots = lower.diagonal().flip(0);
-  result.feedback = lower.t().flip({0, 1}).div_(pivots.unsqueeze(1)).contiguous();
-  result.costs = pivots.square();
+  result.reversed_factor = damped_cholesky(moments.hessian, reversed, kLeastDamping + doubt, name);
+  result.pivots = result.reversed_factor.diagonal().flip(0);
   return result;
 }
 
@@ -154,7 +166,7 @@ Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& la
   const Tensor errors = wanted.new_empty(wanted.sizes());
   for (int64_t first = 0; first < wanted.size(0); first += size) {
     const int64_t end = std::min(first + size, wanted.size(0));
-    const Tensor rows = factors.feedback.slice(0, first, end);
+    const Tensor rows = factors.feedback(first, end);
     const Tensor own = wanted.slice(0, first, end);
     const Tensor start = first == 0 ? own : own.addmm(rows.slice(1, 0, first), errors.slice(0, 0, first));
     const int64_t group = is_grouped ? order[first].item<int64_t>() / size : 0;
@@ -163,8 +175,8 @@ Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& la
     };
     const Scaling tried{searches ? candidate_scales(start, spec, *layer.target) : of_block(scaling.scale),
                         of_block(scaling.zero_point)};
-    const auto [rounded, chosen] =
-        sweep_block(start, own, rows.slice(1, first, end), factors.costs.slice(0, first, end), tried, spec);
+    const auto [rounded, chosen] = sweep_block(start, own, rows.slice(1, first, end),
+                                               factors.pivots.slice(0, first, end).square(), tried, spec);
     values.slice(0, first, end).copy_(rounded);
     errors.slice(0, first, end).copy_(own).sub_(rounded);
     if (searches) scaling.scale.select(1, group).copy_(chosen);
