@@ -250,7 +250,10 @@ void GroupFit::set_rounded(Layer& layer, const Tensor& values, const Scaling& sc
   if (active_spec(layer.weight_site) == nullptr) fail("'{}' keeps its weight in float.", layer.name);
   if (values.sizes() != layer.weight.sizes())
     fail("the rounded weight of '{}' has the wrong shape.", layer.name);
-  layer.weight_site.quantizer->set_scaling(scaling);
+  // The observer's ranges are done with, and take twice the memory of the scales. `scaling` may be its own.
+  Scaling kept = scaling;
+  layer.weight_site.quantizer->reset();
+  layer.weight_site.quantizer->set_scaling(std::move(kept));
   layer.round_weight(values);
 }
 
