@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(wrapq VERSION 0.1.0 LANGUAGES CXX)
 
-option(WRAPQ_ONNX "Build ONNX export, which needs Protobuf" ON)
+option(WRAPQ_ONNX "Read and write ONNX, which needs Protobuf" ON)
 option(WRAPQ_PYTHON "Build the Python extension" OFF)
 option(WRAPQ_TESTS "Build the C++ tests" OFF)
 option(WRAPQ_EXAMPLES "Build the C++ examples" OFF)
@@ -49,7 +49,8 @@ set_source_files_properties(src/analysis/error_tally.cpp src/steps/gptq.cpp PROP
 target_precompile_headers(wrapq_wrappers PRIVATE <torch/nn/module.h> <torch/nn/pimpl.h>)
 if(WRAPQ_ONNX)
   include(cmake/Onnx.cmake)
-  wrapq_add_folder(wrapq_onnx src/onnx wrapq_onnx_proto)
+  wrapq_add_folder(wrapq_onnx src/onnx wrapq_onnx_library)
+  target_precompile_headers(wrapq_onnx PRIVATE <onnx/onnx-ml.pb.h>)
   target_compile_definitions(wrapq PUBLIC WRAPQ_WITH_ONNX)
 endif()
 

@@ -78,6 +78,8 @@ QuantConvImpl::QuantConvImpl(Tensor weight, Tensor bias, ConvOptions options)
   } else {
     outer_padding_.clear();
   }
+  layer_.window = {options_.stride, options_.padding, options_.dilation, options_.groups};
+  layer_.window.padding.insert(layer_.window.padding.end(), options_.padding.begin(), options_.padding.end());
 }
 
 Tensor QuantConvImpl::forward(const Tensor& x) {

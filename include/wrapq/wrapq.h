@@ -18,4 +18,5 @@
 
 #ifdef WRAPQ_WITH_ONNX
 #include "wrapq/onnx/export.h"
+#include "wrapq/onnx/model.h"
 #endif

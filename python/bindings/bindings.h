@@ -23,6 +23,17 @@ void bind_quantizers(py::module_& module);
 void bind_wrappers(py::module_& module);
 void bind_models(py::module_& module);
 void bind_steps(py::module_& module);
+void bind_onnx(py::module_& module);
+
+using MaybeProgress = std::optional<Progress>;
+
+/// Reports to `progress`, and lets Ctrl-C stop the work whether or not there is one.
+inline Progress interruptible(const MaybeProgress& progress) {
+  return [progress](const std::string& stage, int64_t done, int64_t total) {
+    if (const py::gil_scoped_acquire gil; PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (progress) (*progress)(stage, done, total);
+  };
+}
 
 /// None stands for an undefined tensor.
 using MaybeTensor = std::optional<Tensor>;

@@ -1,27 +1,15 @@
-// Models as algorithms see them, and what is done with them: the pipeline, comparison, export and files.
+// Models as algorithms see them, and what is done with them: the pipeline, comparison and files.
 #include "bindings.h"
 #include "wrapq/analysis/compare.h"
 #include "wrapq/analysis/verdict.h"
 #include "wrapq/core/files.h"
 #include "wrapq/core/safetensors.h"
 #include "wrapq/wrappers/text/text_model.h"
-#ifdef WRAPQ_WITH_ONNX
-#include "wrapq/onnx/export.h"
-#endif
 
 namespace wrapq::python {
 namespace {
 
-using MaybeProgress = std::optional<Progress>;
 using NamedWrappers = std::vector<std::pair<std::string, std::shared_ptr<Wrapper>>>;
-
-/// Reports to `progress`, and lets Ctrl-C stop the work whether or not there is one.
-Progress interruptible(const MaybeProgress& progress) {
-  return [progress](const std::string& stage, int64_t done, int64_t total) {
-    if (const py::gil_scoped_acquire gil; PyErr_CheckSignals() != 0) throw py::error_already_set();
-    if (progress) (*progress)(stage, done, total);
-  };
-}
 
 /// A tree of Python modules. C++ sees only its wrappers, so Python says which layers are left bare.
 class ShellModel : public ModuleModel {
@@ -177,6 +165,7 @@ void bind_verdict(py::module_& module) {
       .def_property_readonly(
           "perplexity",
           [](const Verdict& self) { return self.predictions ? self.predictions->perplexity : std::nullopt; })
+      .def_readonly("tensors", &Verdict::tensors)
       .def_readonly("worst_tensors", &Verdict::worst_tensors)
       .def("to_string", &Verdict::to_string)
       .def("to_json", &Verdict::to_json)
@@ -205,23 +194,6 @@ void bind_files(py::module_& module) {
       "path"_a, "max_bytes"_a);
 }
 
-void bind_export([[maybe_unused]] py::module_& module) {
-#ifdef WRAPQ_WITH_ONNX
-  module.def("check_exportable", &check_exportable, "model"_a, "length"_a, Work());
-  module.def(
-      "export_onnx",
-      [](Model& model, const std::filesystem::path& path, const std::optional<Batch>& example,
-         std::optional<int64_t> length, std::optional<int64_t> max_file_bytes,
-         const MaybeProgress& progress) {
-        ExportOptions options{.example = example, .length = length, .progress = interruptible(progress)};
-        if (max_file_bytes) options.max_file_bytes = *max_file_bytes;
-        const auto result = export_onnx(model, path, options);
-        return std::pair(result.files, result.bytes);
-      },
-      "model"_a, "path"_a, "example"_a, "length"_a, "max_file_bytes"_a, "progress"_a, Work());
-#endif
-}
-
 }  // namespace
 
 void bind_models(py::module_& module) {
@@ -231,7 +203,7 @@ void bind_models(py::module_& module) {
   bind_comparison(module);
   bind_verdict(module);
   bind_files(module);
-  bind_export(module);
+  bind_onnx(module);
 }
 
 }  // namespace wrapq::python

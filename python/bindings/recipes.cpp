@@ -101,9 +101,10 @@ void bind_format(py::module_& module) {
 Spec make_spec(const std::string& format, std::optional<Granularity> granularity, std::optional<int64_t> axis,
                int64_t group_size, std::optional<bool> symmetric, bool dynamic, bool power_of_two,
                const ObserverArgument& observer,
-               const std::optional<std::map<std::string, double>>& options) {
+               const std::optional<std::map<std::string, double>>& options, bool float16_scale) {
   Spec spec{format, granularity, axis, group_size, symmetric, dynamic, power_of_two, observer_name(observer)};
   if (options) spec.observer_options = *options;
+  spec.float16_scale = float16_scale;
   spec.validate();
   return spec;
 }
@@ -112,7 +113,7 @@ void bind_spec(py::module_& module) {
   value_class<Spec>(module, "Spec", "How one tensor is rounded. What is None is chosen for that tensor.")
       .def(py::init(&make_spec), "format"_a = "int8", py::kw_only(), "granularity"_a = py::none(),
            "axis"_a = py::none(), "group_size"_a = 0, "symmetric"_a = py::none(), "dynamic"_a = false,
-           "power_of_two"_a = false, "observer"_a = "minmax", "observer_options"_a = py::none())
+           "power_of_two"_a = false, "observer"_a = "minmax", "observer_options"_a = py::none(), "float16_scale"_a = false)
       .def_readwrite("format", &Spec::format)
       .def_readwrite("granularity", &Spec::granularity)
       .def_readwrite("axis", &Spec::axis)
@@ -120,6 +121,7 @@ void bind_spec(py::module_& module) {
       .def_readwrite("symmetric", &Spec::symmetric)
       .def_readwrite("dynamic", &Spec::dynamic)
       .def_readwrite("power_of_two", &Spec::power_of_two)
+      .def_readwrite("float16_scale", &Spec::float16_scale)
       .def_property(
           "observer", [](const Spec& self) { return self.observer; },
           [](Spec& self, const ObserverArgument& observer) { self.observer = observer_name(observer); })
@@ -145,7 +147,7 @@ void bind_target(py::module_& module) {
 Recipe make_recipe(const std::string& preset, const std::string& target, std::optional<Placement> placement,
                    const SpecField& weights, const SpecField& tables, const SpecField& inputs,
                    const SpecField& activations, const SpecField& kv_cache, const std::optional<Steps>& steps,
-                   const std::optional<Names>& skip, const std::optional<Overrides>& overrides) {
+                   const std::optional<Names>& skip, const std::optional<Overrides>& overrides, int64_t step_samples) {
   Recipe recipe(preset, target);
   if (placement) recipe.placement = *placement;
   assign_spec(recipe.weights, weights);
@@ -156,6 +158,7 @@ Recipe make_recipe(const std::string& preset, const std::string& target, std::op
   if (steps) assign_steps(recipe, *steps);
   if (skip) recipe.skip = *skip;
   if (overrides) assign_overrides(recipe, *overrides);
+  recipe.step_samples = step_samples;
   recipe.validate();
   return recipe;
 }
@@ -169,7 +172,7 @@ void bind_recipe(py::module_& module) {
       .def(py::init(&make_recipe), "preset"_a = "w8a8", "target"_a = "onnxruntime", py::kw_only(),
            "placement"_a = py::none(), "weights"_a = preset, "tables"_a = preset, "inputs"_a = preset,
            "activations"_a = preset, "kv_cache"_a = preset, "steps"_a = py::none(), "skip"_a = py::none(),
-           "overrides"_a = py::none())
+           "overrides"_a = py::none(), "step_samples"_a = Recipe().step_samples)
       .def_static("presets", &Recipe::presets)
       .def_static("from_json", &Recipe::from_json, "text"_a)
       .def("to_json", &Recipe::to_json)
@@ -182,6 +185,7 @@ void bind_recipe(py::module_& module) {
       .def_readwrite("placement", &Recipe::placement)
       .def_property(
           "steps", [](const Recipe& self) { return self.steps; }, &assign_steps)
+      .def_readwrite("step_samples", &Recipe::step_samples)
       .def_readwrite("skip", &Recipe::skip)
       .def_property("overrides", &overrides_of, &assign_overrides)
       .def("__repr__", [](const Recipe& self) { return fmt::format("Recipe({})", self.to_json()); });

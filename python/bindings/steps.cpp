@@ -154,7 +154,7 @@ void bind_group_values(py::module_& module) {
       .def_readonly("mean_input", &Moments::mean_input)
       .def_readonly("mean_miss", &Moments::mean_miss)
       .def_readonly("rows", &Moments::rows);
-  py::class_<HeldGroup>(module, "Group", "The Linear layers that read one tensor.")
+  py::class_<HeldGroup>(module, "Group", "The Linear layers that read one tensor, or one convolution.")
       .def_property_readonly("name", [](const HeldGroup& self) { return self.group.name(); })
       .def_property_readonly("layers",
                              [](const HeldGroup& self) {

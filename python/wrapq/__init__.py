@@ -71,8 +71,10 @@ from wrapq.comparison import compare
 from wrapq.distributed import TorchPeers
 from wrapq.export import ExportResult, check_exportable, export_onnx
 from wrapq.observers import register_observer
+from wrapq.onnx_model import OnnxModel, quantized_nodes
 from wrapq.pipeline import DisabledScope, calibrate, convert, needs_data, prepare, quantize, quantizers
 from wrapq.recipes import with_target
+from wrapq.runtime import OnnxRuntime
 from wrapq.shells.base import Wrapper
 from wrapq.shells.blocks import (
     QuantAttention,
@@ -122,6 +124,8 @@ __all__ = [
     "MovingAverageObserver",
     "MseObserver",
     "Observer",
+    "OnnxModel",
+    "OnnxRuntime",
     "Peers",
     "PercentileObserver",
     "Perplexity",
@@ -176,6 +180,7 @@ __all__ = [
     "prepare",
     "quantize",
     "quantize_tensor",
+    "quantized_nodes",
     "quantizers",
     "read_pretrained_weights",
     "read_safetensors",

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from wrapq import _C
 
-Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
+Batch = Tensor | np.ndarray | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 Data = Iterable[Batch] | Tensor | Mapping[str, Any]
 
 
@@ -23,8 +24,8 @@ class Call:
 
     @staticmethod
     def of(batch: object) -> "Call":
-        if isinstance(batch, Tensor):
-            return Call((batch,), {})
+        if isinstance(batch, Tensor | np.ndarray):
+            return Call((batch if isinstance(batch, Tensor) else torch.tensor(batch),), {})
         if isinstance(batch, tuple | list):
             return Call(tuple(batch), {})
         if isinstance(batch, Mapping):
@@ -39,7 +40,7 @@ class Call:
 
 def batches_in(data: Data) -> Iterator[Batch]:
     """Each batch of `data`, which is read once. One tensor or mapping is one batch."""
-    if isinstance(data, Tensor | Mapping):
+    if isinstance(data, Tensor | np.ndarray | Mapping):
         return iter([data])
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise _C.Error(

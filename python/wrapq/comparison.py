@@ -1,31 +1,39 @@
 """compare."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from wrapq import _C
 from wrapq.batches import Call, Data, calls_in, evaluating, float_outputs
+from wrapq.onnx_model import OnnxModel
 
 Runnable = Callable[..., Any]
 
 
 def compare(
-    reference: Runnable | Tensor,
-    quantized: Runnable | Tensor,
+    reference: Runnable | Tensor | str | os.PathLike[str],
+    quantized: Runnable | Tensor | str | os.PathLike[str],
     data: Data | None = None,
     *,
     real: Tensor | None = None,
 ) -> _C.Comparison:
-    """How far `quantized` is from `reference`: two models on `data`, or two tensors.
+    """How far `quantized` is from `reference`: two models or ONNX files on `data`, or two tensors.
 
     Each float output is compared, and the first leads. A batch's `attention_mask` says what is padding. For
     tensors `real` does: a mask over their leading axes.
     """
     if isinstance(reference, Tensor) and isinstance(quantized, Tensor):
         return _C.compare(reference, quantized, data if isinstance(data, Tensor) else real)
+    if isinstance(reference, str | os.PathLike):
+        reference = OnnxModel(reference)
+    if isinstance(quantized, str | os.PathLike):
+        quantized = OnnxModel(quantized)
     if not callable(reference) or not callable(quantized) or data is None:
         raise _C.Error("compare takes two tensors, or two models and the batches to run them on.")
     comparator = _C.Comparator()
@@ -49,7 +57,8 @@ def _pairs(expected: dict[str, Tensor], actual: dict[str, Tensor]) -> list[tuple
 
 def _attention_mask(model: Runnable, call: Call) -> object:
     names = inspect.signature(getattr(model, "forward", model)).parameters
-    return (dict(zip(names, call.args, strict=False)) | call.kwargs).get("attention_mask")
+    mask = (dict(zip(names, call.args, strict=False)) | call.kwargs).get("attention_mask")
+    return torch.tensor(mask) if isinstance(mask, np.ndarray) else mask
 
 
 def _real_tokens(mask: object, output: Tensor) -> Tensor | None:

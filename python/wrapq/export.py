@@ -36,7 +36,7 @@ def export_onnx(
 ) -> ExportResult:
     """Writes a converted model as QDQ ONNX, or an unprepared wrapper as float32.
 
-    A text model needs no `example`; with a `length` its shapes are fixed. The weights of a model larger than
+    A text model or an ONNX file needs no `example`; a `length` fixes a text model's shapes. The weights of a model larger than
     `max_file_bytes` (2 GB) go to a second file.
     """
     view = view_of(model)

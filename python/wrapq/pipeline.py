@@ -26,7 +26,8 @@ BATCHES_FOR_VERDICT = 4
 def prepare(model: nn.Module | hub.Source, recipe: RecipeLike = "w8a8") -> nn.Module:
     """A copy of `model` with the recipe's quantizers in place. It is called like `model`, and still float.
 
-    `model` is left as it was. It may also be a Hugging Face name or folder, which gives a `QuantTextModel`.
+    `model` is left as it was. It may also be the path of an ONNX file, which gives an `OnnxModel`, or a
+    Hugging Face name or folder, which gives a `QuantTextModel`.
     """
     chosen = as_recipe(recipe)
     with torch.inference_mode(False):  # A later backward pass would refuse inference tensors.

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from wrapq import _C, hub
+from wrapq.onnx_model import OnnxModel, names_onnx_file
 from wrapq.shells.base import Wrapper, outermost_shells
 from wrapq.shells.blocks import QuantAttention, QuantDecoderLayer, QuantMlp
 from wrapq.shells.layers import QuantConv, QuantEmbedding, QuantLinear
@@ -38,10 +39,12 @@ def require_module(model: object) -> None:
 def shelled_copy(model: nn.Module | hub.Source, verb: str) -> nn.Module:
     """A float model with shells in place, which shares nothing with `model`. `verb` begins any error."""
     if isinstance(model, str | os.PathLike):
-        return QuantTextModel.from_pretrained(model)
+        return OnnxModel(model) if names_onnx_file(model) else QuantTextModel.from_pretrained(model)
+    if isinstance(model, OnnxModel) and model.native.recipe is None:
+        return model.float_copy()
     require_module(model)
     kind = type(model).__name__
-    if any(shell.native.prepared for shell in outermost_shells(model).values()):
+    if isinstance(model, OnnxModel) or any(shell.native.prepared for shell in outermost_shells(model).values()):
         raise _C.Error(f"{verb}: this {kind} is already prepared. Give the float model instead.")
     shelled = _place_shells(copy.deepcopy(model))
     if not outermost_shells(shelled):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from wrapq import _C
 from wrapq.batches import Call, CallPacker, Data, calls_in, evaluating, float_outputs
+from wrapq.onnx_model import OnnxModel
 from wrapq.placing import bare_layers, require_module
 from wrapq.shells.base import outermost_shells
 from wrapq.shells.text_model import QuantTextModel, text_tensors
@@ -39,6 +40,8 @@ _calibration_packers: WeakKeyDictionary[nn.Module, CallPacker] = WeakKeyDictiona
 def view_of(module: nn.Module, packer: CallPacker | None = None) -> View:
     """A view holds no state of the quantizers', so each function makes its own."""
     require_module(module)
+    if isinstance(module, OnnxModel):
+        return View(module.native, module.batch_for, CallPacker())
     shells = outermost_shells(module)
     if not shells:
         raise _C.Error(

@@ -60,7 +60,7 @@ class Measurement {
         std::tie(verdict.sqnr_db, verdict.cosine) = std::pair(other.sqnr_db, other.cosine);
     }
     if (text_ != nullptr && text_->text().lm_head) verdict.predictions = predictions_.result();
-    verdict.worst_tensors = errors_on_first_sample();
+    verdict.worst_tensors = verdict.tensors = errors_on_first_sample();
     verdict.worst_tensors.resize(std::min(verdict.worst_tensors.size(), kWorstTensorsNamed));
     return verdict;
   }

@@ -7,6 +7,7 @@
 
 #include "core/digest.h"
 #include "core/fitting.h"
+#include "core/holding_out.h"
 #include "core/samples.h"
 #include "core/stages.h"
 #include "core/state.h"
@@ -41,9 +42,9 @@ void keep_for_verdict(Preparation& preparation, const Batch& batch) {
   if (preparation.held_out.size() > kKeptBatches) preparation.held_out.erase(preparation.held_out.begin());
 }
 
-void observe_batches(Model& model, const BatchSource& data, int64_t total, const Progress& progress) {
+/// `count` batches came before these.
+void observe_batches(Model& model, const BatchSource& data, int64_t count, int64_t total, const Progress& progress) {
   const auto watching = observing_quantizers(model);
-  int64_t count = 0;
   while (const std::optional<Batch> batch = data()) {
     for_batch(count, [&] {
       // A copy, since a model may change its input in place.
@@ -58,20 +59,20 @@ void observe_batches(Model& model, const BatchSource& data, int64_t total, const
 }
 
 /// Takes all batches through one layer at a time, so that each weight is made once and then dropped.
-void observe_by_layer(Model& model, const std::vector<Batch>& batches, at::Device device,
+void observe_by_layer(Model& model, const std::vector<Batch>& batches, size_t before, at::Device device,
                       const Progress& progress) {
   std::vector<std::unique_ptr<Stream>> streams(batches.size());
   for (size_t i = 0; i < batches.size(); ++i)
-    for_batch(i, [&] { streams[i] = model.open(batches[i], device); });
+    for_batch(before + i, [&] { streams[i] = model.open(batches[i], device); });
   std::erase(streams, nullptr);
   const std::vector<Group> groups = model.groups();
   StandIns stand_ins;
   for (size_t index = 0; index < groups.size(); ++index) {
     stand_ins.enter(groups[index], device);
-    for (size_t i = 0; i < streams.size(); ++i) for_batch(i, [&] { streams[i]->advance(index); });
+    for (size_t i = 0; i < streams.size(); ++i) for_batch(before + i, [&] { streams[i]->advance(index); });
     if (progress) progress("calibrating", static_cast<int64_t>(index) + 1, std::ssize(groups));
   }
-  for (size_t i = 0; i < streams.size(); ++i) for_batch(i, [&] { streams[i]->finish(); });
+  for (size_t i = 0; i < streams.size(); ++i) for_batch(before + i, [&] { streams[i]->finish(); });
 }
 
 /// Runs `observe`, and then gives every process's quantizers what all have seen.
@@ -99,8 +100,36 @@ at::Device device_for(Model& model, const CalibrateOptions& options) {
   return options.device.value_or(own.is_cpu() && at::getNumGPUs() > 0 ? at::Device(at::kCUDA) : own);
 }
 
-/// The part of calibration that needs all batches at hand: steps, or a share for each process.
-void calibrate_at_once(Model& model, const std::vector<Batch>& batches, const Progress& progress,
+/// Reads data a few batches at a time, so that memory does not grow with it.
+class Portions {
+ public:
+  Portions(Model& model, BatchSource data) : model_(model), data_(std::move(data)) {}
+
+  /// Batches that hold as many samples as steps take, or the rest.
+  std::vector<Batch> next() {
+    std::vector<Batch> batches;
+    for (int64_t samples = 0; data_ && samples < model_.preparation()->recipe.step_samples; ++read_) {
+      const std::optional<Batch> batch = data_();
+      if (!batch) {
+        data_ = nullptr;
+        break;
+      }
+      // A copy, since a loader may fill the same buffer again.
+      batches.push_back(copy_of(*batch));
+      for_batch(read_, [&] { samples += is_empty_batch(*batch) ? 0 : std::ssize(model_.split(*batch)); });
+    }
+    return batches;
+  }
+  bool has_more() const { return data_ != nullptr; }
+
+ private:
+  Model& model_;
+  BatchSource data_;
+  size_t read_ = 0;
+};
+
+/// The part of calibration that needs batches at hand: steps, or a share for each process.
+void calibrate_at_once(Model& model, std::vector<Batch> batches, Portions& rest, const Progress& progress,
                        const CalibrateOptions& options) {
   Peers alone;
   Peers& peers = options.peers ? *options.peers : alone;
@@ -119,11 +148,19 @@ void calibrate_at_once(Model& model, const std::vector<Batch>& batches, const Pr
     for (const auto& quantizer : quantizers(model)) quantizer->reset();
     fitting.emplace(model, batches, shared, peers, device, progress).run(options.resume, digest.value());
   }
-  const std::vector<Batch> own = shared ? share_of(batches, peers) : batches;
   observe_together(model, peers, [&] {
-    if (own.empty() || observing_sites(model).empty()) return;
-    if (fitting && model.is_sequential()) return observe_by_layer(model, own, device, progress);
-    observe_batches(model, batch_source(own), std::ssize(own), progress);
+    if (observing_sites(model).empty()) return;
+    for (int64_t before = 0; !batches.empty(); batches = rest.next()) {
+      const std::vector<Batch> own = shared ? share_of(batches, peers) : batches;
+      if (own.empty()) continue;
+      if (fitting && model.is_sequential()) {
+        observe_by_layer(model, own, before, device, progress);
+      } else {
+        observe_batches(model, batch_source(own), before, rest.has_more() ? 0 : before + std::ssize(own), progress);
+      }
+      before += std::ssize(own);
+      batches.clear();
+    }
   });
   if (fitting) fitting->tune();
   model.preparation()->stepped = true;
@@ -142,21 +179,16 @@ void calibrate(Model& model, const BatchSource& data, const Progress& progress,
   const c10::NoGradGuard no_gradients;
   const bool has_steps = has_steps_to_run(model);
   const bool at_once = has_steps || (options.peers && options.peers->size() > 1);
-  if (data && !at_once) return observe_batches(model, data, 0, progress);
+  if (data && !at_once) return observe_batches(model, data, 0, 0, progress);
 
-  std::vector<Batch> batches;
-  if (data) {
-    // Copies, since a loader may fill the same buffer again.
-    while (const std::optional<Batch> batch = data()) batches.push_back(copy_of(*batch));
-  } else {
-    batches = model.sample_data(progress);
-    if (batches.empty())
-      fail("calibrate: no data was given, and only a language model with a head can make its own.");
-  }
-  if (!has_steps) return calibrate_at_once(model, batches, progress, options);
+  Portions portions(model, data);
+  std::vector<Batch> batches = data ? portions.next() : model.sample_data(progress);
+  if (!data && batches.empty())
+    fail("calibrate: no data was given, and only a language model with a head can make its own.");
+  if (!has_steps) return calibrate_at_once(model, std::move(batches), portions, progress, options);
   const State before = capture_state(model.sites(), model.layers());
   try {
-    calibrate_at_once(model, batches, progress, options);
+    calibrate_at_once(model, std::move(batches), portions, progress, options);
   } catch (...) {
     restore_state(model, before);
     preparation.notes.clear();

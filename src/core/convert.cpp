@@ -51,8 +51,12 @@ void round_weights(Model& model, const Progress& progress) {
   int64_t done = 0;
   for (Layer* layer : layers) {
     Quantizer& quantizer = *layer->weight_site.quantizer;
+    if (quantizer.has_codes()) quantizer.freeze();
+    if (quantizer.has_codes() && layer->bias_overflows()) {
+      quantizer.reset();
+      layer->bias_correction = Tensor();
+    }
     if (quantizer.has_codes()) {
-      quantizer.freeze();
       if (readers.count(&quantizer) > 1) layer->mark_rounded();
     } else {
       // The kernels read half types too, and a large table would not fit in float32.

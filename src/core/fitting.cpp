@@ -42,7 +42,7 @@ std::vector<Site*> sites_of(const Group& group) {
 
 Tensor joined_weight(const Group& group, at::Device device) {
   std::vector<Tensor> weights;
-  for (const Layer* layer : group.layers) weights.push_back(layer->float_weight(device).detach());
+  for (const Layer* layer : group.layers) weights.push_back(layer->float_weight(device).detach().flatten(1));
   return at::cat(weights);
 }
 
@@ -63,6 +63,13 @@ void release_free_pages_after([[maybe_unused]] const Group& group) {
   constexpr int64_t kLargeWeight = 1 << 23;
   if (group.layers.front()->weight.numel() >= kLargeWeight) malloc_trim(0);
 #endif
+}
+
+std::vector<Batch> spread_selection(const std::vector<Batch>& samples, int64_t most) {
+  const int64_t count = std::min(std::ssize(samples), most);
+  std::vector<Batch> chosen;
+  for (int64_t i = 0; i < count; ++i) chosen.push_back(samples[i * std::ssize(samples) / count]);
+  return chosen;
 }
 
 bool same_conditioning(const Conditioning& a, const Conditioning& b) {
@@ -86,6 +93,9 @@ Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, P
       fail("calibrate: batch {}: {}", index, error.what());
     }
   }
+  samples.resize(std::min(std::ssize(samples), model.preparation()->recipe.step_samples));
+  if (!samples.empty()) limits_ = model.step_limits(samples.front());
+  samples = spread_selection(samples, limits_.samples);
   const int64_t count = std::ssize(samples);
   const int64_t most = std::ranges::max(gather_numbers(peers, count));
   if (most == 0) fail("calibrate: every batch is empty.");
@@ -131,6 +141,7 @@ int64_t Fitting::journal_key(int64_t data_digest) const {
 
 void Fitting::condition(GroupFit& fit) const {
   // The best choice of one step depends on the others', so a step goes again if a later one changed anything.
+  if (!fit.group().is_linear()) return;
   size_t last_change = 0;
   for (size_t i = 0; i < steps_.size() && steps_[i]->phase() == Step::Phase::conditioning; ++i) {
     const Conditioning before = fit.conditioning;
@@ -170,7 +181,7 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
 
   const bool two_streams = needs_two_streams();
   Samples samples(model, fit_.fitted, by_rows_ ? std::vector<Batch>() : fit_.held_out, by_rows_, two_streams,
-                  device_);
+                  limits_, device_);
   for (size_t index = 0; index < groups.size(); ++index) {
     const Group& group = groups[index];
     const auto stage = static_cast<int64_t>(index) + 1;

@@ -29,6 +29,7 @@ class Fitting {
   std::vector<std::shared_ptr<Step>> steps_;
   at::Device device_;
   const Progress& progress_;
+  StepLimits limits_;
   bool by_rows_ = false;
 };
 

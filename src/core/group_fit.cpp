@@ -77,7 +77,7 @@ GroupFit::GroupFit(Model& model, const Group& group, RowSource fitted, const Row
   std::vector<Tensor> weights;
   std::vector<Tensor> biases;
   for (const Layer* layer : group.layers) {
-    weights.push_back(layer->stand_in ? layer->stand_in->weight : layer->float_weight().detach().to(device));
+    weights.push_back(layer->stand_in ? layer->stand_in->weight : layer->float_weight().detach().to(device).flatten(1));
     const Tensor bias = layer->float_bias();
     biases.push_back(bias.defined() ? bias.detach().to(device)
                                     : weights.back().new_zeros({weights.back().size(0)}));
@@ -162,8 +162,8 @@ double GroupFit::error(const Conditioning& candidate, bool round_weights) const 
 
 double GroupFit::price(const Conditioning& candidate) const {
   double added = 0;
-  if (candidate.factor.defined() && !group_.fold) added += kOperationsInPass;
-  if (candidate.centre.defined()) added += 2 * kOperationsInPass;
+  if (candidate.factor.defined() && !group_.fold && !group_.divides_freely) added += kOperationsInPass;
+  if (candidate.centre.defined() && !group_.centres_freely) added += 2 * kOperationsInPass;
   if (candidate.mix.defined()) added += kOperationsInPass + static_cast<double>(candidate.mix.size(0));
   return price_of(added / static_cast<double>(weight_.size(0)));
 }
@@ -176,6 +176,8 @@ double GroupFit::share_of_stream() const {
 
 void GroupFit::settle() {
   settled_ = conditioning.transform();
+  if (settled_.empty()) return;
+  if (!group_.is_linear()) fail("'{}' is a convolution, whose input cannot be conditioned.", group_.name());
   Transform stored = settled_;
   for (ChannelOp& op : stored) op.values = op.values.cpu();
   const Tensor offset = conditioning.centre.defined() ? weight_.mv(conditioning.centre) : Tensor();
@@ -243,18 +245,21 @@ Tensor GroupFit::rounded(Layer& layer) {
     layer.observe_weight(values);
     set_rounded(layer, values, scaling_for(quantizer.range(), quantizer.spec()));
   }
-  return quantizer.dequantized().to(weight_.device());
+  return quantizer.dequantized().to(weight_.device()).flatten(1);
 }
 
 void GroupFit::set_rounded(Layer& layer, const Tensor& values, const Scaling& scaling) {
   if (active_spec(layer.weight_site) == nullptr) fail("'{}' keeps its weight in float.", layer.name);
-  if (values.sizes() != layer.weight.sizes())
+  if (values.dim() != 2 || values.size(0) != layer.weight.size(0) || values.numel() != layer.weight.numel())
     fail("the rounded weight of '{}' has the wrong shape.", layer.name);
   // The observer's ranges are done with, and take twice the memory of the scales. `scaling` may be its own.
   Scaling kept = scaling;
+  for (Tensor* part : {&kept.scale, &kept.zero_point}) {
+    while (part->dim() > 0 && part->dim() < layer.weight.dim()) *part = part->unsqueeze(-1);
+  }
   layer.weight_site.quantizer->reset();
   layer.weight_site.quantizer->set_scaling(std::move(kept));
-  layer.round_weight(values);
+  layer.round_weight(values.reshape(layer.weight.sizes()));
 }
 
 double GroupFit::error(const Layer& layer, const Tensor& values, const Tensor& offset) {

@@ -14,6 +14,8 @@ namespace {
 
 /// 255 times this is the most that 16 bits hold.
 constexpr int kLargestPairSum = 128;
+/// It leaves most of int32 for the products.
+constexpr double kBiasRoom = 1 << 29;
 
 bool is_narrow_integer(const Site& site) {
   if (!site.quantizer || !site.quantizer->enabled || site.quantizer->spec().dynamic) return false;
@@ -54,17 +56,21 @@ std::pair<Tensor, Tensor> neighbouring_columns(const Tensor& matrix) {
   return {matrix.slice(1, 0, paired, 2), matrix.slice(1, 1, paired, 2)};
 }
 
+/// The matrix whose neighbouring columns a kernel multiplies together. A convolution's channels come last.
+Tensor in_kernel_order(const Tensor& values, at::IntArrayRef shape) {
+  return values.reshape(shape).movedim(1, -1).flatten(1);
+}
+
 /// Scales leave room for the bound, so this only mends weights that moved after their scales were fixed.
-Tensor bounded_codes(const Tensor& codes, Layer::Kind kind) {
-  if (kind != Layer::Kind::linear) return codes.clamp(-kLargestPairSum / 2, kLargestPairSum / 2);
-  const Tensor wide = codes.to(at::kShort);
+Tensor bounded_codes(const Tensor& codes) {
+  const Tensor wide = in_kernel_order(codes, codes.sizes()).to(at::kShort);
   const auto [even, odd] = neighbouring_columns(wide);
   const Tensor sums = even + odd;
   const Tensor excess = sums - sums.clamp(-kLargestPairSum, kLargestPairSum);
   const Tensor share = excess.div(2, "trunc");
   even.sub_(share);
   odd.sub_(excess - share);
-  return wide.to(codes.scalar_type());
+  return wide.to(codes.scalar_type()).reshape(codes.movedim(1, -1).sizes()).movedim(-1, 1);
 }
 
 }  // namespace
@@ -97,7 +103,7 @@ Tensor Layer::corrected_bias() const {
 bool Layer::can_divide_outputs() const {
   if (!weight_site.quantizer) return true;
   const Spec& spec = weight_site.quantizer->spec();
-  return !spec.power_of_two && spec.granularity != Granularity::tensor && spec.axis.value_or(0) == 0;
+  return !spec.power_of_two && !spec.float16_scale && spec.granularity != Granularity::tensor && spec.axis.value_or(0) == 0;
 }
 
 void Layer::divide_outputs(const Tensor& factor) {
@@ -123,14 +129,20 @@ bool Layer::bounds_codes() const {
 }
 
 bool Layer::has_integer_bias() const {
-  return target != nullptr && target->integer_convolution_output && kind != Kind::linear && bias.defined() &&
+  return target != nullptr && target->integer_convolution_output && kind != Kind::linear && (bias.defined() || bias_correction.defined()) &&
          has_integer_operands() && input_site.rounds();
 }
 
 Tensor Layer::bias_scale() const {
   if (!has_integer_bias() || !weight_site.rounds()) return {};
-  const Tensor scale = weight_site.quantizer->scale().flatten().to(bias.device());
-  return scale.repeat(bias.numel() / scale.numel()) * input_site.quantizer->scale().to(bias.device());
+  const Tensor scale = weight_site.quantizer->scale().flatten().to(weight.device());
+  const int64_t outputs = (bias.defined() ? bias : bias_correction).numel();
+  return scale.repeat(outputs / scale.numel()) * input_site.quantizer->scale().to(weight.device());
+}
+
+bool Layer::bias_overflows() const {
+  const Tensor scale = bias_scale();
+  return scale.defined() && (corrected_bias().detach().abs() > scale * (2 * kBiasRoom)).any().item<bool>();
 }
 
 int64_t Layer::runtime_input_block() const {
@@ -150,18 +162,17 @@ void Layer::observe_weight(const Tensor& values) {
   Quantizer& quantizer = *weight_site.quantizer;
   quantizer.observe(values);
   const float highest = Format::named(quantizer.spec().format).highest();
-  if (bounds_codes() && kind == Kind::convolution) {
-    // A runtime orders a convolution's products as it likes, so any two codes may be neighbours.
-    quantizer.cover(values * (2 * highest / kLargestPairSum));
-  } else if (bounds_codes() && values.size(1) > 1) {
-    const auto [even, odd] = neighbouring_columns(values);
-    quantizer.cover(even + odd);
+  if (bounds_codes() && weight.numel() > weight.size(0)) {
+    const auto [even, odd] = neighbouring_columns(in_kernel_order(values, weight.sizes()));
+    std::vector<int64_t> shape(values.dim(), 1);
+    shape[0] = values.size(0);
+    shape[1] = -1;
+    quantizer.cover((even + odd).reshape(shape));
   }
   if (has_integer_bias()) {
-    constexpr double kBiasRoom = 1 << 29;  // leaves most of int32 for the products
     std::vector<int64_t> shape(values.dim(), 1);
     shape[weight_site.channel_axis] = values.size(weight_site.channel_axis);
-    const Tensor largest = float_bias().detach().abs().view({-1, shape[weight_site.channel_axis]}).amax(0);
+    const Tensor largest = corrected_bias().detach().abs().view({-1, shape[weight_site.channel_axis]}).amax(0);
     quantizer.cover(
         (largest * (highest / kBiasRoom / input_site.quantizer->scale().item<double>())).view(shape));
   }
@@ -169,14 +180,14 @@ void Layer::observe_weight(const Tensor& values) {
 
 void Layer::round_weight(const Tensor& values) {
   const Tensor codes = weight_site.quantizer->quantize(values.detach());
-  weight_site.quantizer->set_codes(bounds_codes() ? bounded_codes(codes, kind) : codes);
+  weight_site.quantizer->set_codes(bounds_codes() ? bounded_codes(codes) : codes);
   mark_rounded();
 }
 
 void Layer::mark_rounded() {
   rounded_identity_ = weight.unsafeGetTensorImpl();
   rounded_version_ = version_of(weight);
-  rounded_fingerprint_ = fingerprint();
+  if (!weight_is_fixed) rounded_fingerprint_ = fingerprint();
 }
 
 void Layer::refresh_codes() {

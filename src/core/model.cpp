@@ -6,23 +6,28 @@
 #include <algorithm>
 #include <map>
 
+#include "core/rows.h"
+
 namespace wrapq {
 namespace {
 
 /// Keeps what groups read, from one of them on, for as many as fit in a budget.
 class InputCapture : public Tap {
  public:
-  InputCapture(const std::vector<Group>& groups, size_t first, int64_t budget)
-      : end(groups.size()), first_(first), budget_(budget) {
-    for (size_t i = first; i < groups.size(); ++i) indices_[&groups[i].layers.front()->input_site] = i;
+  InputCapture(const std::vector<Group>& groups, size_t first, int64_t budget, const Stream& stream)
+      : end(groups.size()), first_(first), budget_(budget), stream_(stream) {
+    for (size_t i = first; i < groups.size(); ++i) {
+      indices_[&groups[i].layers.front()->input_site] = i;
+      readers_[i] = groups[i].layers.front();
+    }
   }
 
   Tensor visit(const Site& site, const Tensor& x) override {
     const auto found = indices_.find(&site);
     if (found == indices_.end() || found->second >= end || x.numel() == 0) return x;
-    // A copy, since the model may go on to change `x` in place.
-    const Tensor rows =
-        PaddingScope::strip(x, site.token_axis).reshape({-1, x.size(-1)}).to(at::kFloat, false, true);
+    const Layer& reader = *readers_.at(found->second);
+    const Tensor rows = input_rows(reader, x, reader.kind == Layer::Kind::linear ? stream_.most_rows : stream_.most_patches);
+    if (!rows.defined()) return x;
     Tensor& kept = inputs[found->second];
     kept = kept.defined() ? at::cat({kept, rows}) : rows;
     budget_ -= static_cast<int64_t>(rows.nbytes());
@@ -42,7 +47,9 @@ class InputCapture : public Tap {
  private:
   size_t first_;
   int64_t budget_;
+  const Stream& stream_;
   std::map<const Site*, size_t> indices_;
+  std::map<size_t, const Layer*> readers_;
 };
 
 /// What conditioning changes in a layer.
@@ -69,7 +76,7 @@ class WholeModelStream : public Stream {
 
   Tensor input(size_t group, int64_t budget) override {
     if (group >= end_) {
-      InputCapture capture(model_.groups(), group, budget);
+      InputCapture capture(model_.groups(), group, budget, *this);
       // The model runs as it was, so that no input depends on when it is captured, as after resuming.
       const auto swap_all = [this] { std::ranges::for_each(at_start_, &Conditioned::swap); };
       swap_all();
@@ -97,6 +104,13 @@ class WholeModelStream : public Stream {
   size_t end_ = 0;
 };
 
+/// Whether the layer is a convolution that multiplies each patch by one matrix, with a scale a row at most.
+bool is_one_product(const Layer& layer) {
+  if (layer.kind != Layer::Kind::convolution || layer.window.groups != 1 || !layer.weight_site.quantizer) return false;
+  const Spec& spec = layer.weight_site.quantizer->spec();
+  return spec.granularity == Granularity::tensor || spec.axis == 0;
+}
+
 }  // namespace
 
 std::vector<Group> Model::groups() {
@@ -105,6 +119,7 @@ std::vector<Group> Model::groups() {
   std::map<const Site*, size_t> indices;
   std::vector<Group> result;
   for (Layer* layer : layers()) {
+    if (is_one_product(*layer)) result.push_back({.layers = {layer}});
     if (layer->kind != Layer::Kind::linear) continue;
     const Site* tensor = layer->input_site.leader != nullptr ? layer->input_site.leader : &layer->input_site;
     const auto [entry, is_new] = indices.try_emplace(tensor, result.size());

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <set>
 
 #include "core/names.h"
@@ -13,6 +14,11 @@ bool pattern_covers(const std::string& pattern, const std::string& name) {
     if (fnmatch(pattern.c_str(), part.c_str(), 0) == 0) return true;
   }
   return false;
+}
+
+bool pattern_covers(const std::string& pattern, const Site& site) {
+  const auto covers = [&](const std::string& name) { return pattern_covers(pattern, name); };
+  return covers(site.name) || std::ranges::any_of(site.aliases, covers);
 }
 
 void require_match(const std::string& pattern, const std::string& use,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "core/names.h"
 #include "core/patterns.h"
@@ -80,6 +81,10 @@ Spec resolve_spec(Spec spec, const Choice& choice, const Target& target) {
     fail("prepare: '{}' is {}, and {} takes only signed, symmetric formats.", site.name, spec.describe(),
          target.name);
   }
+  if (spec.float16_scale && !target.float16_scales) {
+    fail("prepare: '{}' has float16 scales, which would keep it off the integer kernels of {}. They are for "
+         "the target tensorrt.", site.name, target.name);
+  }
   // The same values, in the type whose products cannot saturate.
   if (is_matrix && target.saturating_products && spec.format == "int8" && !*spec.symmetric)
     spec.format = "uint8";
@@ -98,7 +103,7 @@ std::vector<Choice> default_choices(Model& model, const Recipe& recipe) {
     const bool is_kernel = site->role == Role::weight && choice.layer->kind != Layer::Kind::linear;
     if (is_kernel && choice.spec && has_groups(*choice.spec)) choice.spec = recipe.tables;
     choice.skipped = std::any_of(recipe.skip.begin(), recipe.skip.end(), [&](const std::string& pattern) {
-      return pattern_covers(pattern, site->name);
+      return pattern_covers(pattern, *site);
     });
     choices.push_back(std::move(choice));
   }
@@ -111,7 +116,7 @@ void apply_override(const std::string& pattern, const Spec& spec, std::vector<Ch
     // Only a pattern that spells out a quantizer's own name adds one that the recipe lacks.
     const std::string& name = choice.site->name;
     const bool spelt_out = pattern.ends_with(name.substr(name.rfind('.') + 1));
-    if ((!choice.spec && !spelt_out) || !pattern_covers(pattern, name)) continue;
+    if ((!choice.spec && !spelt_out) || !pattern_covers(pattern, *choice.site)) continue;
     choice.spec = spec;
     choice.override_pattern = &pattern;
     applied = true;
@@ -159,18 +164,6 @@ const Choice* deciding_reader(const std::vector<Choice*>& readers) {
   return decider;
 }
 
-void add_convolution_outputs(const std::vector<Choice>& choices, const Target& target) {
-  if (!target.integer_convolution_output) return;
-  for (const Choice& choice : choices) {
-    const Layer* layer = choice.layer;
-    if (layer == nullptr || choice.site != &layer->output_site || choice.skipped || choice.site->quantizer)
-      continue;
-    if (layer->kind != Layer::Kind::convolution || !layer->has_integer_operands()) continue;
-    choice.site->quantizer =
-        std::make_shared<Quantizer>(choice.site->name, layer->input_site.quantizer->spec());
-  }
-}
-
 std::map<Site*, std::shared_ptr<Quantizer>> make_quantizers(std::vector<Choice>& choices,
                                                             const Target& target) {
   std::map<Site*, std::shared_ptr<Quantizer>> placed;
@@ -189,6 +182,16 @@ std::map<Site*, std::shared_ptr<Quantizer>> make_quantizers(std::vector<Choice>&
 
 }  // namespace
 
+void Model::place_for_target(const Target& target, const SiteFilter& is_skipped) {
+  if (!target.integer_convolution_output) return;
+  for (Layer* layer : layers()) {
+    Site& output = layer->output_site;
+    if (is_skipped(output) || output.quantizer) continue;
+    if (layer->kind == Layer::Kind::convolution && layer->has_integer_operands())
+      output.quantizer = std::make_shared<Quantizer>(output.name, layer->input_site.quantizer->spec());
+  }
+}
+
 void prepare(Model& model, const Recipe& recipe) {
   if (model.preparation()) fail("prepare: the model is already prepared. Prepare the float model instead.");
   recipe.validate();
@@ -199,6 +202,7 @@ void prepare(Model& model, const Recipe& recipe) {
   std::vector<std::string> bare = model.bare_layers();
   std::vector<std::string> names = bare;
   for (const Choice& choice : choices) names.push_back(choice.site->name);
+  for (const Choice& choice : choices) names.insert(names.end(), choice.site->aliases.begin(), choice.site->aliases.end());
   for (const std::string& pattern : recipe.skip) {
     require_match(pattern, "skip", names);
     std::erase_if(bare, [&](const std::string& name) { return pattern_covers(pattern, name); });
@@ -209,13 +213,17 @@ void prepare(Model& model, const Recipe& recipe) {
   }
   const auto placed = make_quantizers(choices, target);
   if (!bare.empty()) {
-    TORCH_WARN("prepare: these weighted layers have no wrapper and stay in float: ", some_names(bare));
+    TORCH_WARN("prepare: these weighted layers cannot be quantized and stay in float: ", some_names(bare));
   }
 
   for (const auto& [site, quantizer] : placed) site->quantizer = quantizer;
   for (const Choice& choice : choices) choice.site->overridden = choice.override_pattern != nullptr;
   for (Layer* layer : model.layers()) layer->target = &target;
-  add_convolution_outputs(choices, target);
+  std::set<const Site*> skipped;
+  for (const Choice& choice : choices) {
+    if (choice.skipped) skipped.insert(choice.site);
+  }
+  model.place_for_target(target, [&](const Site& site) { return skipped.contains(&site); });
   model.set_preparation(std::make_shared<Preparation>(Preparation{recipe}));
 }
 

@@ -23,7 +23,7 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
     : preset(preset), target(target), weights(Spec{"int8"}), tables(Spec{"int8"}) {
   const Target& runtime = Target::named(target);
   const Spec four_bits{.format = "int4", .granularity = Granularity::group};
-  steps = {"rotate", "smooth", "hadamard", "gptq", "correct_bias", "promote"};
+  steps = {"rotate", "equalize", "smooth", "hadamard", "gptq", "correct_bias", "promote"};
   switch (enum_named<Preset>("preset", kPresetNames, preset)) {
     case Preset::w8a8:
       inputs = integer_activations(8, runtime);

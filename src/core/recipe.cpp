@@ -88,6 +88,7 @@ Json spec_to_json(const Spec& spec) {
   if (spec.symmetric) json["symmetric"] = *spec.symmetric;
   if (spec.dynamic) json["dynamic"] = true;
   if (spec.power_of_two) json["power_of_two"] = true;
+  if (spec.float16_scale) json["float16_scale"] = true;
   json["observer"] = spec.observer;
   if (!spec.observer_options.empty()) json["observer_options"] = spec.observer_options;
   return json;
@@ -97,7 +98,7 @@ Spec spec_from_json(const Json& json) {
   if (json.is_string()) return {json.get<std::string>()};
   refuse_unknown_keys(json, "spec",
                       {"format", "granularity", "axis", "group_size", "symmetric", "dynamic", "power_of_two",
-                       "observer", "observer_options"});
+                       "float16_scale", "observer", "observer_options"});
   Spec spec;
   std::string granularity;
   read_key<std::string>(json, "format", spec.format);
@@ -108,6 +109,7 @@ Spec spec_from_json(const Json& json) {
   read_key<bool>(json, "symmetric", spec.symmetric);
   read_key<bool>(json, "dynamic", spec.dynamic);
   read_key<bool>(json, "power_of_two", spec.power_of_two);
+  read_key<bool>(json, "float16_scale", spec.float16_scale);
   read_key<std::string>(json, "observer", spec.observer);
   read_key<std::map<std::string, double>>(json, "observer_options", spec.observer_options);
   return spec;
@@ -119,6 +121,7 @@ std::string Recipe::to_json() const {
   for (const auto& [key, member] : kRecipeSpecs)
     json[key] = this->*member ? spec_to_json(*(this->*member)) : Json();
   json["steps"] = steps;
+  json["step_samples"] = step_samples;
   json["skip"] = skip;
   json["overrides"] = Json::array();
   for (const auto& [pattern, spec] : overrides) {
@@ -131,7 +134,7 @@ Recipe Recipe::from_json(const std::string& text) {
   const Json json = parse_versioned(text, "recipe", kRecipeVersion);
   refuse_unknown_keys(json, "recipe",
                       {"version", "preset", "target", "placement", "weights", "tables", "inputs",
-                       "activations", "kv_cache", "steps", "skip", "overrides"});
+                       "activations", "kv_cache", "steps", "step_samples", "skip", "overrides"});
   Recipe recipe;
   read_key<std::string>(json, "preset", recipe.preset);
   read_key<std::string>(json, "target", recipe.target);
@@ -144,6 +147,7 @@ Recipe Recipe::from_json(const std::string& text) {
     recipe.*member = json[key].is_null() ? std::nullopt : std::optional(spec_from_json(json[key]));
   }
   read_key<std::vector<std::string>>(json, "steps", recipe.steps);
+  read_key<int64_t>(json, "step_samples", recipe.step_samples);
   read_key<std::vector<std::string>>(json, "skip", recipe.skip);
   if (json.contains("overrides")) read_overrides(json["overrides"], recipe);
   return recipe;
@@ -156,6 +160,7 @@ void Recipe::validate() const {
   }
   for (const auto& entry : overrides) entry.second.validate();
   for (const std::string& step : steps) make_step(step);
+  if (step_samples < 1) fail("steps need at least one sample, and step_samples is {}.", step_samples);
 }
 
 }  // namespace wrapq

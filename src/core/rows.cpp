@@ -4,11 +4,58 @@
 #include <ATen/ops/_int_mm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
 
 #include "wrapq/core/gemm.h"
 
 namespace wrapq {
+namespace {
+
+Tensor some_rows(const Tensor& rows, int64_t most) {
+  constexpr int64_t kLongestKept = 2;
+  const Tensor longest = std::get<1>(at::linalg_vector_norm(rows, 2, {1}).topk(kLongestKept));
+  const Tensor chosen = rows.new_zeros({rows.size(0)}, at::kBool);
+  chosen.index_fill_(0, at::cat({spread_indices(rows.size(0), most - kLongestKept, rows.device()), longest}), true);
+  return rows.index_select(0, chosen.nonzero().flatten());
+}
+
+Tensor some_patches(const Layer& layer, const Tensor& input, int64_t most) {
+  const Layer::Window& window = layer.window;
+  const int64_t axes = layer.weight.dim() - 2;
+  std::vector<int64_t> padding;
+  for (int64_t axis = axes - 1; axis >= 0; --axis)
+    padding.insert(padding.end(), {window.padding[axis], window.padding[axes + axis]});
+  const bool is_padded = std::ranges::any_of(padding, [](int64_t size) { return size != 0; });
+  Tensor patches = is_padded ? at::constant_pad_nd(input, padding) : input;
+  for (int64_t axis = 0; axis < axes; ++axis) {
+    const int64_t span = (layer.weight.size(axis + 2) - 1) * window.dilation[axis] + 1;
+    if (patches.size(axis + 2) < span) return {};
+    patches = patches.unfold(axis + 2, span, window.stride[axis]).slice(-1, 0, span, window.dilation[axis]);
+  }
+  // Now [batch, positions..., channels, kernel...]. An even spread could meet only one column of an image.
+  patches = patches.movedim(1, axes + 1);
+  const int64_t count = c10::multiply_integers(patches.sizes().slice(0, axes + 1));
+  Tensor chosen = spread_indices(count, most, input.device());
+  if (count > most) chosen = chosen + (at::arange(most, chosen.options()).square() * 7919).remainder(count / most);
+  std::vector<std::optional<Tensor>> position(axes + 1);
+  for (int64_t axis = axes; axis >= 0; --axis) {
+    position[axis] = chosen.remainder(patches.size(axis));
+    chosen = chosen.div(patches.size(axis), "floor");
+  }
+  return patches.index(c10::List<std::optional<Tensor>>(position)).flatten(1);
+}
+
+}  // namespace
+
+Tensor input_rows(const Layer& layer, const Tensor& input, int64_t most) {
+  if (layer.kind == Layer::Kind::convolution) return some_patches(layer, input.to(at::kFloat), most);
+  const Tensor rows = PaddingScope::strip(input, layer.input_site.token_axis).reshape({-1, input.size(-1)});
+  return rows.size(0) > most ? some_rows(rows.to(at::kFloat), most) : rows.to(at::kFloat, false, true);
+}
 
 Rows join_rows(const std::vector<Rows>& parts) {
   Rows joined;

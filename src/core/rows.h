@@ -22,6 +22,9 @@ Rows slice_rows(const Rows& rows, int64_t first, int64_t end);
 Rows select_rows(const Rows& rows, const Tensor& indices);
 /// At most `count` indices below `size`, evenly spread.
 Tensor spread_indices(int64_t size, int64_t count, at::Device device);
+/// At most `most` of the rows that the layer's weight multiplies in `input`, as a float32 copy. The longest
+/// are among a Linear's. A convolution's are patches, in the order of its flattened weight.
+Tensor input_rows(const Layer& layer, const Tensor& input, int64_t most);
 /// Every process's rows.
 Rows gather_rows(const Rows& own, Peers& peers, at::Device device);
 

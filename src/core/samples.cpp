@@ -11,11 +11,10 @@
 namespace wrapq {
 namespace {
 
-/// What all streams together may keep of a group's inputs. Past it, they compute them again.
-constexpr int64_t kKeptInputBytes = int64_t{256} << 20;
 /// Enough rows for a product to run at full speed, and few enough to stay in cache.
 constexpr int64_t kRowsInShare = 1024;
 constexpr int64_t kHeldOutRowsOfSample = 512;
+constexpr int64_t kFewestRowsOfSample = 32;
 constexpr int64_t kHeldOutRowPeriod = 8;
 
 Tensor on_device(const Tensor& tensor, at::Device device) {
@@ -61,11 +60,12 @@ void StandIns::choose(bool rounded) {
 }
 
 Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out,
-                 bool by_rows, bool two_streams, at::Device device)
+                 bool by_rows, bool two_streams, const StepLimits& limits, at::Device device)
     : quantizers_(quantizers(model)),
       sequential_(model.is_sequential()),
       by_rows_(by_rows),
       two_streams_(two_streams),
+      kept_bytes_(limits.bytes),
       device_(device) {
   const DisabledScope unobserved(quantizers_);
   for (const auto* batches : {&fitted, &held_out}) {
@@ -73,6 +73,10 @@ Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vect
       samples_.push_back({model.open(batch, device), two_streams ? model.open(batch, device) : nullptr,
                           batches == &held_out});
     }
+  }
+  for (const Sample& sample : samples_) {
+    sample.stream->most_rows = std::max(limits.rows / std::ssize(samples_), kFewestRowsOfSample);
+    sample.stream->most_patches = std::max(limits.patches / std::ssize(samples_), kFewestRowsOfSample);
   }
 }
 
@@ -93,7 +97,7 @@ void Samples::enter(size_t index, const Group& group) {
 
 Rows Samples::rows(Sample& sample, bool held_out) {
   const DisabledScope unobserved(quantizers_);
-  const int64_t budget = kKeptInputBytes / std::ssize(samples_);
+  const int64_t budget = kept_bytes_ / std::ssize(samples_);
   Rows result{sample.stream->input(index_, budget)};
   if (!result.input.defined()) return result;
   if (!std::isfinite(result.input.sum().item<float>())) {

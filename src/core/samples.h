@@ -40,7 +40,7 @@ class Samples {
  public:
   /// With no `held_out` samples, some rows of each fitted one are held out instead.
   Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out, bool by_rows,
-          bool two_streams, at::Device device);
+          bool two_streams, const StepLimits& limits, at::Device device);
 
   /// Brings the samples to the group.
   void enter(size_t index, const Group& group);
@@ -67,6 +67,7 @@ class Samples {
   /// Whether this group is judged on some rows of every sample.
   bool splits_rows_ = false;
   bool two_streams_;
+  int64_t kept_bytes_;
   at::Device device_;
   std::vector<Sample> samples_;
   StandIns stand_ins_;

@@ -14,10 +14,19 @@ namespace {
 
 constexpr std::array<std::string_view, 4> kGranularityNames{"tensor", "channel", "token", "group"};
 
+/// Upwards, so that the range stays covered even where float16 has few bits.
+Tensor next_half(const Tensor& scale) {
+  const Tensor nearest = scale.clamp_max(0x1p15).to(at::kHalf);
+  const Tensor above = (nearest.view(at::kShort) + 1).view(at::kHalf);
+  return at::where(nearest.to(at::kFloat) < scale.clamp_max(0x1p15), above, nearest).to(at::kFloat);
+}
+
 Tensor usable_scale(const Tensor& exact, const Spec& spec) {
   using Limits = std::numeric_limits<float>;
   Tensor scale = exact.masked_fill(exact == 0, 1).clamp(Limits::min(), Limits::max());
-  if (spec.power_of_two) return scale.log2().ceil().exp2();
+  if (spec.power_of_two) scale = scale.log2().ceil().exp2();
+  if (spec.float16_scale) return next_half(scale);
+  if (spec.power_of_two) return scale;
   return spec.granularity == Granularity::group && !spec.dynamic ? storable_group_scale(scale) : scale;
 }
 
@@ -61,6 +70,7 @@ std::string Spec::describe() const {
   }
   if (!is_symmetric()) text += ", asymmetric";
   if (power_of_two) text += ", power-of-two scales";
+  if (float16_scale) text += ", float16 scales";
   if (dynamic) return text + ", dynamic";
   return observer == "minmax" ? text : text + ", " + observer;
 }

@@ -17,7 +17,7 @@ const Target& Target::named(std::string_view name) {
              .weight_only_block = 32,
              .requantizes = true,
              .reads_codes = true},
-      Target{.name = "tensorrt"},
+      Target{.name = "tensorrt", .rounds_skip_inputs = true, .float16_scales = true},
   };
   std::vector<std::string> names;
   for (const Target& target : targets) {

@@ -18,6 +18,12 @@ Tensor mix_channels(const Tensor& x, const Tensor& matrix, int64_t stride) {
   return (is_plain ? blocks.matmul(matrix) : fast_linear(blocks, matrix.t().contiguous())).flatten(-2);
 }
 
+Tensor times_inputs(const Tensor& weight, const Tensor& factor) {
+  if (weight.dim() == 2) return weight * factor;
+  const int64_t groups = factor.numel() / weight.size(1);
+  return (weight.flatten(2).unflatten(0, {groups, -1}) * factor.view({groups, 1, -1, 1})).reshape(weight.sizes());
+}
+
 }  // namespace
 
 Tensor apply_transform(const Transform& transform, const Tensor& x) {
@@ -50,7 +56,7 @@ Tensor transform_rows(const Transform& transform, const Tensor& weight) {
                  ? values.t()
                        .matmul(result.reshape({-1, values.size(0), op.stride * weight.size(1)}))
                        .view(weight.sizes())
-                 : result / values.unsqueeze(1);
+                 : (result.flatten(1) / values.unsqueeze(1)).reshape(weight.sizes());
   }
   return result;
 }
@@ -58,7 +64,7 @@ Tensor transform_rows(const Transform& transform, const Tensor& weight) {
 Tensor absorb_transform(const Transform& transform, const Tensor& weight) {
   Tensor result = weight;
   for (const ChannelOp& op : transform) {
-    if (op.kind == ChannelOp::Kind::divide) result = result * op.values.to(weight.device());
+    if (op.kind == ChannelOp::Kind::divide) result = times_inputs(result, op.values.to(weight.device()));
     if (op.kind == ChannelOp::Kind::mix) result = apply_transform({op}, result);
   }
   return result;

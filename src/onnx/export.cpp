@@ -1,5 +1,7 @@
 #include "wrapq/onnx/export.h"
 
+#include "onnx/file/contents.h"
+#include "onnx/file/marking.h"
 #include "onnx/lower.h"
 #include "onnx/rounding.h"
 #include "onnx/tidy.h"
@@ -27,7 +29,19 @@ void check_length(const Model& model, int64_t length) {
   }
 }
 
+void refuse_overwriting(const OnnxModel& model, const std::filesystem::path& path) {
+  for (const auto& output : {path, exporting::data_path_for(path)}) {
+    for (const auto& input : model.files()) {
+      if (std::error_code missing; !std::filesystem::equivalent(input, output, missing)) continue;
+      fail("export_onnx: writing '{}' would replace the float model's own file '{}'. Choose another path.",
+           output.string(), input.string());
+    }
+  }
+}
+
 exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
+  if (auto* file = dynamic_cast<OnnxModel*>(&model))
+    return model.preparation() ? exporting::marked_file(file->contents().parts()) : file->contents().source.graph;
   if (const auto* decoder = dynamic_cast<DecoderModel*>(&model)) {
     return options.length ? exporting::trace_fixed_text(decoder->text(), *options.length)
                           : exporting::trace_text(decoder->text());
@@ -41,9 +55,14 @@ exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
 
 void check_exportable(Model& model, std::optional<int64_t> length) {
   if (length) check_length(model, *length);
+  if (!model.preparation()) return;
   for (const auto* site : model.sites()) {
-    if (site->quantizer && site->quantizer->enabled)
-      exporting::check_form(*site, Target::named(model.preparation()->recipe.target));
+    if (!site->quantizer || !site->quantizer->enabled) continue;
+    exporting::check_form(*site, Target::named(model.preparation()->recipe.target));
+    if (site->quantizer->spec().float16_scale && dynamic_cast<OnnxModel*>(&model) == nullptr) {
+      fail("export_onnx: '{}' has float16 scales, whose arithmetic only an ONNX file simulates. Export the "
+           "model in float, and quantize that file.", site->name);
+    }
   }
 }
 
@@ -56,12 +75,15 @@ ExportResult export_onnx(Model& model, const std::filesystem::path& path, const 
   check_exportable(model, options.length);
 
   const at::NoGradGuard no_gradients;
+  auto* file = dynamic_cast<OnnxModel*>(&model);
+  if (file != nullptr) refuse_overwriting(*file, path);
   auto graph = marked_graph(model, options);
-  graph.proto.set_name("model");
+  if (graph.proto.name().empty()) graph.proto.set_name("model");
   std::map<std::string, std::string> metadata = {{"wrapq.version", WRAPQ_VERSION},
                                                  {"wrapq.format_version", kExportFormatVersion}};
   if (preparation) {
-    exporting::lower(graph, model.layers(), Target::named(preparation->recipe.target));
+    const std::vector<Layer*> layers = model.layers();
+    exporting::lower(graph, {layers.begin(), layers.end()}, Target::named(preparation->recipe.target));
     metadata["wrapq.recipe"] = preparation->recipe.to_json();
   }
   exporting::tidy(graph);

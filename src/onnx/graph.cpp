@@ -26,11 +26,13 @@ void write_attribute(const Attribute& attribute, onnx::AttributeProto& proto) {
   }
 }
 
-void describe_value(const Name& name, at::ScalarType type, const std::vector<Dim>& dims,
+}  // namespace
+
+void describe_value(const Name& name, DataType type, const std::vector<Dim>& dims,
                     onnx::ValueInfoProto& proto) {
   proto.set_name(name);
   auto& tensor = *proto.mutable_type()->mutable_tensor_type();
-  tensor.set_elem_type(data_type(type));
+  tensor.set_elem_type(type);
   auto& shape = *tensor.mutable_shape();
   for (const auto& dim : dims) {
     if (const auto* size = std::get_if<int64_t>(&dim)) {
@@ -40,8 +42,6 @@ void describe_value(const Name& name, at::ScalarType type, const std::vector<Dim
     }
   }
 }
-
-}  // namespace
 
 DataType data_type(at::ScalarType type) {
   using Proto = onnx::TensorProto;
@@ -91,8 +91,10 @@ Name Graph::mark(const Name& x, const Site& site) {
 const Site& Graph::site_of(const Node& marker) const { return *sites_.at(marker.attribute(0).s()); }
 
 Name Graph::constant(const Name& name, Constant constant) {
-  constants.try_emplace(name, std::move(constant));
-  return name;
+  const auto [entry, is_new] = constant_names_.try_emplace(name);
+  if (is_new) entry->second = fresh(name);
+  constants.try_emplace(entry->second, std::move(constant));
+  return entry->second;
 }
 
 Name Graph::constant(const Name& name, const Tensor& values, DataType type) {
@@ -114,17 +116,46 @@ Name Graph::scalar(const at::Scalar& value, at::ScalarType type) {
 }
 
 void Graph::add_input(const Name& name, at::ScalarType type, const std::vector<Dim>& dims) {
-  describe_value(name, type, dims, *proto.add_input());
+  describe_value(name, data_type(type), dims, *proto.add_input());
 }
 
 void Graph::add_output(const Name& name, const Name& value, at::ScalarType type,
                        const std::vector<Dim>& dims) {
+  add_identity(value, name);
+  describe_value(name, data_type(type), dims, *proto.add_output());
+}
+
+void Graph::add_identity(const Name& value, const Name& output) {
   auto& node = *proto.add_node();
   node.set_op_type("Identity");
-  node.set_name(name + "/Identity");
+  node.set_name(fresh(output + "/Identity"));
   node.add_input(value);
-  node.add_output(name);
-  describe_value(name, type, dims, *proto.add_output());
+  node.add_output(output);
+}
+
+Name Graph::widen(const Name& x, DataType type) {
+  if (type == onnx::TensorProto::FLOAT) return x;
+  Name wide = cast(x, onnx::TensorProto::FLOAT);
+  widened_[wide] = {x, type};
+  return wide;
+}
+
+Name Graph::narrow(const Name& x, DataType type) {
+  if (type == onnx::TensorProto::FLOAT) return x;
+  return was_widened(x, type) ? widened_.at(x).first : cast(x, type);
+}
+
+bool Graph::was_widened(const Name& x, DataType type) const {
+  const auto found = widened_.find(x);
+  return found != widened_.end() && found->second.second == type;
+}
+
+void Graph::within(onnx::GraphProto& subgraph, const std::function<void()>& work) {
+  auto outer_nodes = std::exchange(known_nodes_, {});
+  proto.mutable_node()->Swap(subgraph.mutable_node());
+  work();
+  proto.mutable_node()->Swap(subgraph.mutable_node());
+  known_nodes_ = std::move(outer_nodes);
 }
 
 Nodes Graph::take_nodes() {
@@ -135,8 +166,9 @@ Nodes Graph::take_nodes() {
 }
 
 Name Graph::fresh(const std::string& stem) {
-  const int uses = uses_of_stem_[stem]++;
-  return uses == 0 ? stem : fmt::format("{}_{}", stem, uses);
+  Name name = stem;
+  while (!taken_.insert(name).second) name = fmt::format("{}_{}", stem, ++uses_of_stem_[stem]);
+  return name;
 }
 
 }  // namespace wrapq::exporting

@@ -9,6 +9,8 @@
 namespace wrapq::exporting {
 namespace {
 
+constexpr DataType kHalf = onnx::TensorProto::FLOAT16;
+
 /// The ops that ONNX Runtime moves a Q or a DQ across, or merges into one.
 bool is_transparent(const Node& node) {
   static const std::set<std::string_view> ops = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice",
@@ -18,39 +20,75 @@ bool is_transparent(const Node& node) {
 
 class Lowering {
  public:
-  Lowering(Graph& graph, const std::vector<Layer*>& layers, const Target& target)
-      : graph_(graph), target_(target), nodes_(graph.take_nodes()) {
+  Lowering(Graph& graph, const std::vector<const Layer*>& layers, const Target& target)
+      : graph_(graph), target_(target), nodes_(graph.take_nodes()), index_(nodes_) {
     for (const auto* layer : layers) layers_[&layer->weight_site] = layer;
-    for (const auto& node : nodes_) {
-      for (const auto& output : node.output()) producers_[output] = &node;
-      for (const auto& input : node.input()) ++readers_[input];
-      if (node.op_type() != "Gather") continue;
-      if (const auto* table = weight_marker(node.input(0))) tables_.insert(&quantizer_of(*table));
+    for (const Node* node : index_.nodes) {
+      if (const auto* table = is_op(node, {"Gather"}) ? weight_marker(node->input(0)) : nullptr)
+        tables_.insert(&quantizer_of(*table));
     }
   }
 
-  void run() {
-    for (const auto& node : nodes_) {
+  void run() { lower_nodes(nodes_); }
+
+ private:
+  void lower_nodes(const Nodes& nodes) {
+    for (const auto& node : nodes) {
       graph_.scope = node.name().substr(0, node.name().rfind('/'));
       if (node.op_type() == kMarker) {
         replacements_[node.output(0)] = lower_marker(node);
       } else if (const auto* table = gathered_table(node)) {
-        replacements_[node.output(0)] =
-            dequantized_rows(graph_, quantizer_of(*table), shape_of(*table), lowered(node.input(1)));
+        replacements_[node.output(0)] = dequantized_rows(graph_, quantizer_of(*table), shape_of(*table),
+                                                         lowered(node.input(1)), node.name());
       } else {
         keep(node);
       }
     }
   }
 
- private:
   void keep(const Node& node) {
     Node kept = node;
     for (auto& input : *kept.mutable_input()) input = lowered(input);
-    if (node.op_type() == "MatMul") lower_product(node, kept);
-    if (node.op_type() == "Conv" || node.op_type() == "ConvTranspose") lower_convolution(node, kept);
-    if (node.op_type() == "Add" && would_become_gemm(node)) kept.set_op_type("Sum");
-    *graph_.proto.add_node() = std::move(kept);
+    if (is_op(&node, {"MatMul"})) lower_product(node, kept);
+    if (is_op(&node, {"Conv", "ConvTranspose", "Gemm"})) lower_convolution(node, kept);
+    if (is_op(&node, {"Add"}) && would_become_gemm(node)) kept.set_op_type("Sum");
+    const auto bodies = subgraphs_of(node);
+    for (size_t i = 0; i < bodies.size(); ++i) {
+      ++depth_;
+      graph_.within(*subgraphs_of(kept)[i], [&] {
+        graph_.take_nodes();
+        lower_nodes(bodies[i]->node());
+      });
+      --depth_;
+    }
+    if (is_op(&node, {"Cast"}) && int_attribute(node, "to", 0) == kHalf && graph_.was_widened(kept.input(0), kHalf)) {
+      replacements_[node.output(0)] = graph_.narrow(kept.input(0), kHalf);
+    } else if (computes_in_half(kept)) {
+      for (auto& input : *kept.mutable_input()) input = in_half(input);
+      *graph_.proto.add_node() = std::move(kept);
+      replacements_[node.output(0)] = graph_.widen(node.output(0), kHalf);
+    } else {
+      *graph_.proto.add_node() = std::move(kept);
+    }
+  }
+
+  /// Whether the node is part of a layer whose Dequantize gives float16. A Cast there would prevent fusion.
+  bool computes_in_half(const Node& node) const {
+    const auto is_half = [&](int input) { return graph_.was_widened(input_of(node, input), kHalf); };
+    if (is_op(&node, {"MatMul", "Conv", "ConvTranspose"})) return is_half(0) && is_half(1);
+    return is_op(&node, {"Add"}) && is_half(0) && graph_.constants.contains(node.input(1));
+  }
+
+  Name in_half(const Name& x) {
+    if (!graph_.constants.contains(x)) return graph_.narrow(x, kHalf);
+    const Constant wide = graph_.constants.at(x);
+    return graph_.constant(x + ".float16", {kHalf, wide.dims, wide.load});
+  }
+
+  /// ONNX Runtime crashes on a DQ whose codes belong to an outer graph.
+  WeightForm here(WeightForm form) const {
+    form.local = depth_ > 0 && target_.requantizes;
+    return form;
   }
 
   Name lower_marker(const Node& marker) {
@@ -58,7 +96,7 @@ class Lowering {
     if (graph_.site_of(marker).role == Role::gain) {
       return dequantized_gain(graph_, quantizer, graph_.constants.at(marker.input(0)));
     }
-    if (graph_.site_of(marker).is_constant()) return dequantized_weight(graph_, quantizer, shape_of(marker));
+    if (graph_.site_of(marker).is_constant()) return dequantized_weight(graph_, quantizer, shape_of(marker), here({}));
     auto x = lowered(marker.input(0));
     const auto* previous = producer(marker.input(0), kMarker);
     if (previous && &quantizer_of(*previous) == &quantizer) return x;
@@ -70,12 +108,13 @@ class Lowering {
     const auto* source = origin(marker.input(0));
     if (!source) return false;
     // Two pairs in a row become one, and the integer Softmax is only approximate.
-    if (source->op_type() == kMarker || source->op_type() == "Softmax") return true;
+    if (source->op_type() == kMarker) return &quantizer_of(*source) != &quantizer_of(marker);
+    if (source->op_type() == "Softmax") return true;
     if (source->op_type() != "MatMul") return false;
     // Before a Q, a product stays on integers only if that Q is its one reader and gives the input's type.
     const auto& quantizer = quantizer_of(marker);
     return activation_type(quantizer, target_) != onnx::TensorProto::UINT8 || quantizer.spec().dynamic ||
-           quantizer.scale().numel() > 1 || readers_.at(source->output(0)) > 1;
+           quantizer.scale().numel() > 1 || index_.readers(source->output(0)).size() > 1;
   }
 
   void lower_product(const Node& product, Node& kept) {
@@ -94,12 +133,12 @@ class Lowering {
     if (layer->runtime_input_block() > 0) {
       // A product becomes a MatMulNBits only if it has its constants to itself.
       const WeightForm own{.transposed = true, .copy = weight_only_uses_[&quantizer]++};
-      kept.set_input(1, dequantized_weight(graph_, quantizer, shape, own));
+      kept.set_input(1, dequantized_weight(graph_, quantizer, shape, here(own)));
       if (is_rounded(product.input(0))) kept.set_input(0, fence(kept.input(0)));
     } else if (target_.requantizes && !layer->has_integer_operands()) {
       kept.set_input(1, float_operand(quantizer, shape));
     } else if (target_.reads_codes || !tables_.contains(&quantizer)) {
-      kept.set_input(1, dequantized_weight(graph_, quantizer, shape, {.transposed = true}));
+      kept.set_input(1, dequantized_weight(graph_, quantizer, shape, here({.transposed = true})));
     }
   }
 
@@ -108,7 +147,7 @@ class Lowering {
   Name float_operand(const Quantizer& quantizer, const Ints& shape) {
     const bool in_groups = quantizer.spec().granularity == Granularity::group;
     const auto values =
-        fence(dequantized_weight(graph_, quantizer, shape, {.transposed = in_groups, .widened = true}));
+        fence(dequantized_weight(graph_, quantizer, shape, here({.transposed = in_groups, .widened = true})));
     return in_groups ? values : graph_.add("Transpose", {values}, {{"perm", Ints{1, 0}}});
   }
 
@@ -117,7 +156,7 @@ class Lowering {
     const bool has_bias = convolution.input_size() > 2;
     const bool integer_bias = has_bias && layer && layer->bias_scale().defined();
     if (integer_bias) kept.set_input(2, dequantized_bias(graph_, *layer));
-    // Behind a DQ, whatever is still float in a convolution would be quantized as the file is loaded.
+    // Behind a DQ, whatever is still float in a convolution or a Gemm would be quantized as the file is loaded.
     const bool on_integers = layer && layer->has_integer_operands() && has_bias == integer_bias;
     if (!on_integers && is_rounded(convolution.input(0))) kept.set_input(0, fence(kept.input(0)));
   }
@@ -126,24 +165,16 @@ class Lowering {
   bool would_become_gemm(const Node& add) const {
     return target_.requantizes && std::ranges::any_of(add.input(), [&](const Name& term) {
              const auto* product = producer(term, "MatMul");
-             return product && (is_rounded(product->input(0)) || is_rounded(product->input(1)));
+             return product && !graph_.dynamic_products.contains(term) && (is_rounded(product->input(0)) || is_rounded(product->input(1)));
            });
   }
 
   /// The same values, from a node that no optimizer looks through. An Identity would be removed first.
   Name fence(const Name& x) { return target_.requantizes ? graph_.add("Sum", {x}) : x; }
 
-  Name lowered(const Name& name) const {
-    const auto found = replacements_.find(name);
-    return found == replacements_.end() ? name : found->second;
-  }
+  Name lowered(const Name& name) const { return renamed(replacements_, name); }
 
-  /// The node that makes `name`, if it is an `op` or none is given.
-  const Node* producer(const Name& name, std::string_view op = {}) const {
-    const auto found = producers_.find(name);
-    return found != producers_.end() && (op.empty() || found->second->op_type() == op) ? found->second
-                                                                                       : nullptr;
-  }
+  const Node* producer(const Name& name, std::string_view op = {}) const { return index_.producer(name, op); }
 
   /// The node that makes `name`, past any that are transparent.
   const Node* origin(const Name& name) const {
@@ -167,7 +198,7 @@ class Lowering {
   }
 
   const Node* gathered_table(const Node& node) const {
-    return node.op_type() == "Gather" && target_.reads_codes ? weight_marker(node.input(0)) : nullptr;
+    return is_op(&node, {"Gather"}) && target_.reads_codes ? weight_marker(node.input(0)) : nullptr;
   }
 
   const Layer* layer_of(const Node* weight) const {
@@ -182,17 +213,18 @@ class Lowering {
   const Target& target_;
   /// The marked graph. Every question about structure is asked of it.
   const Nodes nodes_;
-  std::unordered_map<Name, const Node*> producers_;
-  std::unordered_map<Name, int> readers_;
+  const Index index_;
+  /// How many subgraphs the node at hand lies in.
+  int depth_ = 0;
   std::unordered_map<const Site*, const Layer*> layers_;
   std::set<const Quantizer*> tables_;
   std::unordered_map<const Quantizer*, int64_t> weight_only_uses_;
-  std::unordered_map<Name, Name> replacements_;
+  Renames replacements_;
 };
 
 }  // namespace
 
-void lower(Graph& graph, const std::vector<Layer*>& layers, const Target& target) {
+void lower(Graph& graph, const std::vector<const Layer*>& layers, const Target& target) {
   Lowering(graph, layers, target).run();
 }
 

@@ -11,6 +11,6 @@ namespace wrapq::exporting {
 ///
 /// A weight's marker reads a constant of the quantizer's own shape, so a Linear is MatMul(x,
 /// Transpose(marker)).
-void lower(Graph& graph, const std::vector<Layer*>& layers, const Target& target);
+void lower(Graph& graph, const std::vector<const Layer*>& layers, const Target& target);
 
 }  // namespace wrapq::exporting

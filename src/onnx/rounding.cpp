@@ -18,6 +18,10 @@ Format format_of(const Quantizer& quantizer) { return Format::named(quantizer.sp
 
 bool is_grouped(const Quantizer& quantizer) { return quantizer.spec().granularity == Granularity::group; }
 
+DataType scale_type(const Quantizer& quantizer) {
+  return quantizer.spec().float16_scale ? TensorProto::FLOAT16 : TensorProto::FLOAT;
+}
+
 /// The narrowest type of ONNX that holds `format`.
 DataType code_type(const Format& format) {
   if (format.kind == Format::Kind::e4m3) return TensorProto::FLOAT8E4M3FN;
@@ -98,7 +102,7 @@ StoredWeight store_weight(Graph& graph, const Quantizer& quantizer, const Ints& 
   const auto scale = quantizer.scale().reshape(stored.layout.dims);
   const bool fits_half = is_grouped(quantizer) && scale.to(at::kHalf).to(at::kFloat).equal(scale);
   stored.scale = graph.constant(quantizer.name() + ".scale", scale,
-                                fits_half ? TensorProto::FLOAT16 : TensorProto::FLOAT);
+                                fits_half ? TensorProto::FLOAT16 : scale_type(quantizer));
   // Integer kernels want even a zero point of 0, but one for every group would only fill the file.
   if (format.is_integer() && (!is_grouped(quantizer) || quantizer.zero_point().any().item<bool>())) {
     stored.zero_point = graph.constant(quantizer.name() + ".zero_point",
@@ -189,31 +193,33 @@ Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, c
   const auto format = format_of(quantizer);
   const auto type = activation_type(quantizer, target);
   const auto layout = broadcast_layout(quantizer.scale());
-  const auto scale =
-      graph.constant(quantizer.name() + ".scale", quantizer.scale().reshape(layout.dims), TensorProto::FLOAT);
+  const auto real = scale_type(quantizer);
+  const auto scale = graph.constant(quantizer.name() + ".scale", quantizer.scale().reshape(layout.dims), real);
   if (!format.is_integer()) {
     // Given a zero point, ONNX Runtime drops a Relu before an FP8 Q.
     auto attributes = layout.attributes();
     attributes.push_back({"output_dtype", int64_t{type}});
-    const auto codes = graph.add("QuantizeLinear", {x, scale}, attributes);
-    return graph.add("DequantizeLinear", {codes, scale}, layout.attributes());
+    const auto codes = graph.add("QuantizeLinear", {graph.narrow(x, real), scale}, attributes);
+    return graph.widen(graph.add("DequantizeLinear", {codes, scale}, layout.attributes()), real);
   }
   const int shift = format.is_signed && type == TensorProto::UINT8 ? 128 : 0;
   const auto zero_point = graph.constant(quantizer.name() + ".zero_point",
                                          quantizer.zero_point().reshape(layout.dims) + shift, type);
   const auto bounded = format.bits % 8 == 0 ? x : clip_to_format(graph, x, quantizer);
-  const auto codes = graph.add("QuantizeLinear", {bounded, scale, zero_point}, layout.attributes());
-  return graph.add("DequantizeLinear", {codes, scale, zero_point}, layout.attributes());
+  const auto codes = graph.add("QuantizeLinear", {graph.narrow(bounded, real), scale, zero_point}, layout.attributes());
+  return graph.widen(graph.add("DequantizeLinear", {codes, scale, zero_point}, layout.attributes()), real);
 }
 
 Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, WeightForm form) {
   auto stored = store_weight(graph, quantizer, shape);
   std::vector inputs{stored.codes, stored.scale};
   if (!stored.zero_point.empty()) inputs.push_back(stored.zero_point);
-  for (auto& input : inputs) input = in_form(graph, input, form);
+  WeightForm codes_form = form;
+  if (form.local && format_of(quantizer).is_integer()) codes_form.copy += 1;
+  for (auto& input : inputs) input = in_form(graph, input, input == stored.codes ? codes_form : form);
   if (form.transposed && stored.layout.axis) stored.layout.axis = 1 - *stored.layout.axis;
-  inputs[1] = as_float(graph, inputs[1], stored.scale);
-  return graph.add("DequantizeLinear", inputs, stored.layout.attributes());
+  if (!quantizer.spec().float16_scale) inputs[1] = as_float(graph, inputs[1], stored.scale);
+  return graph.widen(graph.add("DequantizeLinear", inputs, stored.layout.attributes()), scale_type(quantizer));
 }
 
 Name dequantized_gain(Graph& graph, const Quantizer& quantizer, const Constant& gain) {
@@ -222,12 +228,15 @@ Name dequantized_gain(Graph& graph, const Quantizer& quantizer, const Constant& 
   return dequantized_weight(graph, quantizer, gain.dims);
 }
 
-Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shape, const Name& ids) {
+Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shape, const Name& ids,
+                      const std::string& name) {
   const auto stored = store_weight(graph, quantizer, shape);
   const auto parameter = [&](const Name& name) {
     return row_parameter(graph, name, stored.layout, shape[1], ids);
   };
-  auto rows = graph.cast(graph.add("Gather", {gatherable(graph, stored.codes), ids}), TensorProto::FLOAT);
+  const auto codes = graph.add("Gather", {gatherable(graph, stored.codes), ids});
+  if (Node& last = *graph.proto.mutable_node()->rbegin(); last.output(0) == codes) last.set_name(name);
+  auto rows = graph.cast(codes, TensorProto::FLOAT);
   if (quantizer.zero_point().any().item<bool>())
     rows = graph.add("Sub", {rows, parameter(stored.zero_point)});
   return graph.add("Mul", {rows, parameter(stored.scale)});
@@ -236,7 +245,7 @@ Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shap
 Name dequantized_bias(Graph& graph, const Layer& layer) {
   using Limits = std::numeric_limits<int32_t>;
   const auto scale = layer.bias_scale().flatten();
-  const auto codes = (layer.float_bias() / scale).round().to(at::kDouble).clamp(Limits::min(), Limits::max());
+  const auto codes = (layer.corrected_bias() / scale).round().to(at::kDouble).clamp(Limits::min(), Limits::max());
   const auto stem = layer.name + ".bias";
   return graph.add("DequantizeLinear",
                    {graph.constant(stem + ".codes", codes, TensorProto::INT32),

@@ -20,14 +20,17 @@ struct WeightForm {
   bool widened = false;
   /// Above 0, the DQ reads copies that no DQ with another number shares.
   int64_t copy = 0;
+  /// The DQ stands in a subgraph, and reads a copy of the codes that is made there.
+  bool local = false;
 };
 
 /// The values of a weight: its codes behind a DQ.
 Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, WeightForm form = {});
 /// The same for a norm's gain, which the simulation rounds anew on each call.
 Name dequantized_gain(Graph& graph, const Quantizer& quantizer, const Constant& gain);
-/// The rows of a table at `ids`. Only they are dequantized.
-Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shape, const Name& ids);
+/// The rows of a table at `ids`. Only they are dequantized. The Gather of the codes is called `name`.
+Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shape, const Name& ids,
+                      const std::string& name);
 /// The layer's bias as int32 behind a DQ.
 Name dequantized_bias(Graph& graph, const Layer& layer);
 

@@ -7,78 +7,96 @@
 namespace wrapq::exporting {
 namespace {
 
+using onnx::GraphProto;
+
+void prune_nodes(GraphProto& part, std::unordered_set<Name>& needed) {
+  for (const auto& output : part.output()) needed.insert(output.name());
+  const auto is_needed = [&](const Node& node) {
+    return std::ranges::any_of(node.output(), [&](const Name& name) { return !name.empty() && needed.contains(name); });
+  };
+  for (auto& node : std::views::reverse(*part.mutable_node())) {
+    if (!is_needed(node)) continue;
+    needed.insert(node.input().begin(), node.input().end());
+    for (GraphProto* inner : subgraphs_of(node)) prune_nodes(*inner, needed);
+  }
+  erase_messages(*part.mutable_node(), [&](const Node& node) { return !is_needed(node); });
+  part.clear_value_info();
+}
+
 void prune(Graph& graph) {
   std::unordered_set<Name> needed;
-  for (const auto& output : graph.proto.output()) needed.insert(output.name());
-  const auto is_needed = [&](const Node& node) {
-    return std::ranges::any_of(node.output(), [&](const Name& name) { return needed.contains(name); });
-  };
-  Nodes nodes = graph.take_nodes();
-  for (const auto& node : std::views::reverse(nodes)) {
-    if (is_needed(node)) needed.insert(node.input().begin(), node.input().end());
-  }
-  for (auto& node : nodes) {
-    if (is_needed(node)) *graph.proto.add_node() = std::move(node);
-  }
+  prune_nodes(graph.proto, needed);
   std::erase_if(graph.constants, [&](const auto& entry) { return !needed.contains(entry.first); });
 }
 
-void rename_values(Graph& graph, const std::unordered_map<Name, Name>& new_names) {
-  const auto rename = [&](Name& name) {
-    if (const auto found = new_names.find(name); found != new_names.end()) name = found->second;
-  };
-  for (auto& node : *graph.proto.mutable_node()) {
-    std::ranges::for_each(*node.mutable_input(), rename);
-    std::ranges::for_each(*node.mutable_output(), rename);
-  }
-}
-
 bool transposes_a_stored_matrix(const Graph& graph, const Node& node) {
-  if (node.op_type() != "Transpose") return false;
-  const auto& order = node.attribute(0).ints();
-  return order.size() == 2 && order[0] == 1 && graph.constants.contains(node.input(0));
+  return is_op(&node, {"Transpose"}) && ints_attribute(node, "perm") == Ints{1, 0} &&
+         graph.constants.contains(input_of(node, 0)) && graph.constants.at(node.input(0)).dims.size() == 2;
 }
 
 void fold_transposes(Graph& graph) {
-  std::unordered_map<Name, int> readers;
-  for (const auto& node : graph.proto.node()) {
-    for (const auto& input : node.input()) ++readers[input];
-  }
-  std::unordered_map<Name, Name> folded;
-  for (auto& node : graph.take_nodes()) {
-    if (transposes_a_stored_matrix(graph, node) && readers[node.input(0)] == 1) {
-      auto& matrix = graph.constants.at(node.input(0));
-      std::swap(matrix.dims[0], matrix.dims[1]);
-      matrix.load = [load = matrix.load] { return load().t(); };
+  std::unordered_set<Name> read_plainly;
+  for_each_node(graph.proto.node(), [&](const Node& node) {
+    if (!transposes_a_stored_matrix(graph, node)) read_plainly.insert(node.input().begin(), node.input().end());
+  });
+  Renames folded;
+  for (GraphProto* part : innermost_first(graph.proto)) {
+    erase_messages(*part->mutable_node(), [&](const Node& node) {
+      if (!transposes_a_stored_matrix(graph, node) || read_plainly.contains(node.input(0))) return false;
       folded[node.output(0)] = node.input(0);
-    } else {
-      *graph.proto.add_node() = std::move(node);
-    }
+      return true;
+    });
   }
-  rename_values(graph, folded);
+  for (const auto& entry : folded) {
+    if (!read_plainly.insert(entry.second).second) continue;
+    auto& matrix = graph.constants.at(entry.second);
+    std::swap(matrix.dims[0], matrix.dims[1]);
+    matrix.load = [load = matrix.load] { return load().t(); };
+  }
+  rename_values(graph.proto, folded);
 }
 
 /// Every Identity stands before an output. One that stayed would copy the whole KV cache at each step.
 void name_outputs(Graph& graph) {
-  std::unordered_set<Name> computed;
-  std::unordered_map<Name, Name> outputs;
-  for (auto& node : graph.take_nodes()) {
-    if (node.op_type() == "Identity" && computed.erase(node.input(0)) > 0) {
+  Renames outputs;
+  for (GraphProto* part : innermost_first(graph.proto)) {
+    std::unordered_set<Name> computed;
+    erase_messages(*part->mutable_node(), [&](const Node& node) {
+      if (!is_op(&node, {"Identity"}) || computed.erase(node.input(0)) == 0) {
+        computed.insert(node.output().begin(), node.output().end());
+        return false;
+      }
       outputs[node.input(0)] = node.output(0);
-    } else {
-      computed.insert(node.output().begin(), node.output().end());
-      *graph.proto.add_node() = std::move(node);
-    }
+      return true;
+    });
   }
-  rename_values(graph, outputs);
+  rename_values(graph.proto, outputs);
 }
 
 }  // namespace
+
+void copy_constants_into_subgraphs(Graph& graph) {
+  for (GraphProto* part : all_graphs(graph.proto) | std::views::drop(1)) {
+    Renames copies;
+    for (Node& node : *part->mutable_node()) {
+      for (int i = 0; i < node.input_size(); ++i) {
+        const auto found = graph.constants.find(node.input(i));
+        const bool is_scaling = i > 0 && is_op(&node, {"QuantizeLinear", "DequantizeLinear"});
+        if (found == graph.constants.end() || (!is_scaling && raw_size(found->second) >= kLeastLargeBytes)) continue;
+        const auto [copy, is_new] = copies.try_emplace(found->first);
+        if (is_new) *part->add_initializer() = whole_tensor(copy->second = graph.fresh(found->first), found->second);
+        node.set_input(i, copy->second);
+      }
+    }
+  }
+}
 
 void tidy(Graph& graph) {
   prune(graph);
   fold_transposes(graph);
   name_outputs(graph);
+  copy_constants_into_subgraphs(graph);
+  prune(graph);
 }
 
 }  // namespace wrapq::exporting

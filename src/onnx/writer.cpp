@@ -1,6 +1,6 @@
 #include "onnx/writer.h"
 
-#include <c10/util/accumulate.h>
+#include <fmt/format.h>
 #include <google/protobuf/io/coded_stream.h>
 
 #include <array>
@@ -15,39 +15,12 @@ using onnx::TensorProto;
 
 constexpr int kOpset = 21;
 constexpr int kIrVersion = 10;
-/// Smaller constants stay in the model, where shape inference can read them.
-constexpr int64_t kLeastExternalBytes = 1024;
 /// Runtimes can map external tensors that start on a page.
 constexpr int64_t kPageBytes = 4096;
 
-at::ScalarType element_type(DataType type) {
-  static const std::map<DataType, at::ScalarType> types = {{TensorProto::FLOAT, at::kFloat},
-                                                           {TensorProto::FLOAT16, at::kHalf},
-                                                           {TensorProto::BOOL, at::kBool},
-                                                           {TensorProto::INT4, at::kChar},
-                                                           {TensorProto::UINT4, at::kByte},
-                                                           {TensorProto::INT8, at::kChar},
-                                                           {TensorProto::UINT8, at::kByte},
-                                                           {TensorProto::INT16, at::kShort},
-                                                           {TensorProto::UINT16, at::kUInt16},
-                                                           {TensorProto::INT32, at::kInt},
-                                                           {TensorProto::INT64, at::kLong},
-                                                           {TensorProto::FLOAT8E4M3FN, at::kFloat8_e4m3fn},
-                                                           {TensorProto::FLOAT8E5M2, at::kFloat8_e5m2}};
-  return types.at(type);
-}
-
-int64_t raw_size(const Constant& constant) {
-  const int64_t count = c10::multiply_integers(constant.dims);
-  if (is_nibble(constant.type)) return (count + 1) / 2;
-  return count * static_cast<int64_t>(c10::elementSize(element_type(constant.type)));
-}
-
 void write_raw(const Constant& constant, std::ostream& stream) {
-  auto values = constant.load().to(at::kCPU, element_type(constant.type)).contiguous();
-  if (is_nibble(constant.type)) values = pack_codes(values, 4);
-  TORCH_INTERNAL_ASSERT(static_cast<int64_t>(values.nbytes()) == raw_size(constant));
-  stream.write(static_cast<const char*>(values.const_data_ptr()), raw_size(constant));
+  const Tensor bytes = raw_bytes(constant);
+  stream.write(static_cast<const char*>(bytes.const_data_ptr()), bytes.numel());
 }
 
 /// What comes before the `size` bytes of a length-delimited field.
@@ -73,18 +46,17 @@ struct Placed {
   std::optional<int64_t> external_offset;
 };
 
+void point_to_file(TensorProto& tensor, const std::string& location, int64_t offset, int64_t length) {
+  tensor.set_data_location(TensorProto::EXTERNAL);
+  set_entry(*tensor.add_external_data(), "location", location);
+  set_entry(*tensor.add_external_data(), "offset", std::to_string(offset));
+  set_entry(*tensor.add_external_data(), "length", std::to_string(length));
+}
+
 Placed place(const Name& name, const Constant& constant, const std::string& data_file,
              std::optional<int64_t> external_offset) {
-  TensorProto tensor;
-  tensor.set_name(name);
-  tensor.set_data_type(constant.type);
-  for (const int64_t dim : constant.dims) tensor.add_dims(dim);
-  if (external_offset) {
-    tensor.set_data_location(TensorProto::EXTERNAL);
-    set_entry(*tensor.add_external_data(), "location", data_file);
-    set_entry(*tensor.add_external_data(), "offset", std::to_string(*external_offset));
-    set_entry(*tensor.add_external_data(), "length", std::to_string(raw_size(constant)));
-  }
+  TensorProto tensor = tensor_header(name, constant);
+  if (external_offset) point_to_file(tensor, data_file, *external_offset, raw_size(constant));
   auto head = tensor.SerializeAsString();
   const int64_t inline_size = external_offset ? 0 : raw_size(constant);
   if (!external_offset) head += field_prefix(TensorProto::kRawDataFieldNumber, inline_size);
@@ -107,7 +79,7 @@ FilePlan plan_files(const Graph& graph, const std::string& model_fields, const s
   int64_t initializer_bytes = 0;
   for (const auto& [name, constant] : graph.constants) {
     std::optional<int64_t> offset;
-    if (!data_file.empty() && raw_size(constant) >= kLeastExternalBytes) {
+    if (!data_file.empty() && raw_size(constant) >= kLeastLargeBytes) {
       offset = (plan.external_bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
       plan.external_bytes = *offset + raw_size(constant);
     }
@@ -120,27 +92,52 @@ FilePlan plan_files(const Graph& graph, const std::string& model_fields, const s
   return plan;
 }
 
-/// The encoding of all of a model but its graph.
-std::string encode_model_fields(const std::map<std::string, std::string>& metadata) {
-  onnx::ModelProto model;
-  model.set_ir_version(kIrVersion);
+/// All of a model but its graph.
+onnx::ModelProto header_for(const Graph& graph, const std::map<std::string, std::string>& metadata) {
+  onnx::ModelProto model = graph.header;
+  if (model.opset_import().empty()) {
+    model.set_ir_version(kIrVersion);
+    auto& opset = *model.add_opset_import();
+    opset.set_domain("");
+    opset.set_version(kOpset);
+  }
   model.set_producer_name("wrapq");
   model.set_producer_version(WRAPQ_VERSION);
-  auto& opset = *model.add_opset_import();
-  opset.set_domain("");
-  opset.set_version(kOpset);
+  erase_messages(*model.mutable_metadata_props(), [](const auto& entry) { return entry.key().starts_with("wrapq."); });
   for (const auto& [key, value] : metadata) set_entry(*model.add_metadata_props(), key, value);
-  return model.SerializeAsString();
+  return model;
 }
 
 }  // namespace
+
+EncodedModel encode_model(const Graph& graph, bool optimize) {
+  EncodedModel encoded{.optimize = optimize};
+  onnx::ModelProto model = header_for(graph, {});
+  *model.mutable_graph() = graph.proto;
+  for (const auto& [name, constant] : graph.constants) {
+    TensorProto& tensor = *model.mutable_graph()->add_initializer();
+    const bool is_large = raw_size(constant) >= kLeastLargeBytes;
+    tensor = is_large ? tensor_header(name, constant) : whole_tensor(name, constant);
+    if (!is_large) continue;
+    // A file for each, so that none is copied.
+    const std::string location = fmt::format("{}.bin", encoded.files.size());
+    point_to_file(tensor, location, 0, raw_size(constant));
+    encoded.files[location] = raw_bytes(constant);
+  }
+  encoded.bytes = model.SerializeAsString();
+  return encoded;
+}
+
+std::filesystem::path data_path_for(const std::filesystem::path& model) {
+  return std::filesystem::path(model).concat("_data");
+}
 
 std::vector<std::filesystem::path> write_model(const Graph& graph,
                                                const std::map<std::string, std::string>& metadata,
                                                const std::filesystem::path& path, int64_t max_file_bytes,
                                                const Progress& progress) {
-  const auto data_path = std::filesystem::path(path).concat("_data");
-  const auto model_fields = encode_model_fields(metadata);
+  const auto data_path = data_path_for(path);
+  const auto model_fields = header_for(graph, metadata).SerializeAsString();
   auto plan = plan_files(graph, model_fields, "");
   if (plan.model_bytes > max_file_bytes)
     plan = plan_files(graph, model_fields, data_path.filename().string());

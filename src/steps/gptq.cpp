@@ -211,7 +211,7 @@ class Gptq : public Step {
     for (const Layer* layer : fit.model.layers()) {
       if (grouped.contains(layer) || !layer->weight_site.quantizer || layer->weight_site.role != Role::weight)
         continue;
-      fit.note({"gptq", layer->name, false, "rounded plainly, since it is a convolution or shares a weight"});
+      fit.note({"gptq", layer->name, false, "rounded plainly, since it shares a weight, or is a grouped or transposed convolution"});
     }
   }
 

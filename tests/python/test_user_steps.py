@@ -16,7 +16,7 @@ def quantized_with(*steps, preset="w8a8", **options):
     return wrapq.quantize(mlp(), wrapq.Recipe(preset, steps=steps), batches(features), **options)
 
 
-class Equalize(wrapq.Step):
+class Balance(wrapq.Step):
     phase = "conditioning"
 
     def on_group(self, fit):
@@ -25,19 +25,19 @@ class Equalize(wrapq.Step):
         before, after = fit.error(fit.conditioning), fit.error(candidate)
         if after < before:
             fit.conditioning = candidate
-        fit.note(wrapq.StepNote("equalize", fit.group.name, after < before, "", before, after))
+        fit.note(wrapq.StepNote("balance", fit.group.name, after < before, "", before, after))
 
 
 def test_a_conditioning_step_helps_and_keeps_the_float_function(llama, sqnr):
     expected = harden(llama)(texts(seed=1)).logits
     plain, own = (
-        wrapq.quantize(llama, wrapq.Recipe("w8a8", steps=steps), texts()) for steps in ([], [Equalize])
+        wrapq.quantize(llama, wrapq.Recipe("w8a8", steps=steps), texts()) for steps in ([], [Balance])
     )
     assert sqnr(expected, own(texts(seed=1)).logits) > sqnr(expected, plain(texts(seed=1)).logits) + 6
     assert sqnr(expected, without_rounding(own)(texts(seed=1)).logits) > 80
     notes = wrapq.step_notes(own)
     assert isinstance(notes, list)
-    assert f"equalize  applied at {sum(note.applied for note in notes)}, declined" in str(notes)
+    assert f"balance  applied at {sum(note.applied for note in notes)}, declined" in str(notes)
     first = next(layer for layer in wrapq.as_model(own).layers() if layer.name == notes[0].place)
     assert [op.kind for op in first.input_transform] == ["divide", "subtract"]
 
@@ -72,7 +72,7 @@ def test_hooks_run_in_order_and_see_the_model():
 
         def on_group(self, fit):
             calls.append(fit.group.name)
-            assert fit.recipe.steps == ["watch", "Equalize"]
+            assert fit.recipe.steps == ["watch", "Balance"]
 
         def end(self, fit):
             calls.append([note.step for note in wrapq.step_notes(fit.model)])
@@ -83,8 +83,8 @@ def test_hooks_run_in_order_and_see_the_model():
             progress("tuning", 1, 1)
 
     wrapq.register_step("watch", Watch)
-    model = quantized_with("watch", Equalize, progress=lambda stage, *_: stages.append(stage))
-    assert calls == [(7, 1, ["0", "2"]), "0", "2", ["equalize"] * 2, True]
+    model = quantized_with("watch", Balance, progress=lambda stage, *_: stages.append(stage))
+    assert calls == [(7, 1, ["0", "2"]), "0", "2", ["balance"] * 2, True]
     assert "tuning" in stages
     assert "0.input_quantizer" not in wrapq.quantizers(model)
 
@@ -119,7 +119,7 @@ def test_a_failing_step_leaves_the_model_ready_to_resume(tmp_path):
             if seen == ["0", "2"]:
                 raise KeyError("mine")
 
-    recipe = wrapq.Recipe("w8a8", steps=[Equalize, "gptq", FailOnce])
+    recipe = wrapq.Recipe("w8a8", steps=[Balance, "gptq", FailOnce])
     model = wrapq.prepare(mlp(), recipe)
     with pytest.raises(KeyError, match="mine"):
         wrapq.calibrate(model, batches(features), resume=tmp_path)
@@ -156,7 +156,7 @@ def test_a_step_that_breaks_the_rules_is_told(phase, act, message):
         quantized_with(step)
 
 
-@pytest.mark.parametrize("step", [int, 3, Equalize(), lambda: None])
+@pytest.mark.parametrize("step", [int, 3, Balance(), lambda: None])
 def test_only_steps_are_taken(step):
     with pytest.raises(wrapq.Error, match=r"wrapq\.Step"):
         wrapq.Recipe(steps=[step])

@@ -65,7 +65,9 @@ struct WRAPQ_API Verdict {
   /// How many output values are NaN, or infinite on one side only.
   int64_t non_finite = 0;
   std::optional<Predictions> predictions;
-  /// The few worst, from the worst on.
+  /// Every rounded tensor, from the worst on.
+  std::vector<TensorError> tensors;
+  /// The first few of them.
   std::vector<TensorError> worst_tensors;
 };
 

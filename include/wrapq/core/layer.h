@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "wrapq/core/site.h"
 #include "wrapq/core/target.h"
@@ -17,6 +18,14 @@ inline int64_t version_of(const Tensor& tensor) { return tensor.is_inference() ?
 class WRAPQ_API Layer {
  public:
   enum class Kind : std::uint8_t { linear, convolution, transposed_convolution, embedding };
+
+  /// Where a convolution's kernel lies on its input. `padding` lists every start, and then every end.
+  struct Window {
+    std::vector<int64_t> stride;
+    std::vector<int64_t> padding;
+    std::vector<int64_t> dilation;
+    int64_t groups = 1;
+  };
 
   Layer(Kind kind, Tensor weight, Tensor bias = {});
 
@@ -42,6 +51,8 @@ class WRAPQ_API Layer {
   bool has_integer_operands() const;
   /// The scale of the int32 bias that the target wants, one an output channel, or undefined for a float bias.
   Tensor bias_scale() const;
+  /// Whether that scale is too fine for the bias, as may be if the weight's was chosen before the input's.
+  bool bias_overflows() const;
   /// The block in which the target rounds this layer's float input by itself, or 0.
   int64_t runtime_input_block() const;
 
@@ -50,13 +61,16 @@ class WRAPQ_API Layer {
   /// The model's own parameters. wrapq never writes to them.
   Tensor weight;
   Tensor bias;
+  /// Whether nothing can write to the weight, so that its codes never go stale.
+  bool weight_is_fixed = false;
+  Window window;
   Site input_site{Role::input};
   Site weight_site{Role::weight};
   Site output_site{Role::other};
   /// Set by `prepare`.
   const Target* target = nullptr;
 
-  /// What has been done to a Linear's input, which its weight undoes, and what its weight does to its output.
+  /// What has been done to the input, which its weight undoes, and what its weight does to its output.
   Transform input_transform;
   Transform output_transform;
   /// Added to the bias, to make up for what is subtracted from the input.
@@ -71,7 +85,7 @@ class WRAPQ_API Layer {
   /// While calibration works on a Linear, what it computes with.
   std::optional<StandIn> stand_in;
 
-  /// Whether neighbouring codes must sum to at most 128, or a convolution's each be at most 64.
+  /// Whether neighbouring codes must sum to at most 128.
   bool bounds_codes() const;
   /// Takes the model's weight as it is now for the one that the codes stand for.
   void mark_rounded();

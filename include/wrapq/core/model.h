@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -67,6 +68,18 @@ struct WRAPQ_API Preparation {
   bool held_out_was_fitted = false;
 };
 
+using SiteFilter = std::function<bool(const Site&)>;
+
+/// How much of the calibration data steps work on.
+struct StepLimits {
+  int64_t samples = std::numeric_limits<int64_t>::max();
+  /// Of a Linear's input, and of a convolution's patches, from all samples together.
+  int64_t rows = std::numeric_limits<int64_t>::max();
+  int64_t patches = 8192;
+  /// What all streams together may keep of the groups' inputs. Past it, they compute them again.
+  int64_t bytes = int64_t{256} << 20;
+};
+
 /// What algorithms need of a model, whichever framework runs it.
 class WRAPQ_API Model {
  public:
@@ -77,6 +90,8 @@ class WRAPQ_API Model {
   virtual std::vector<Layer*> layers() = 0;
   /// The names of weighted layers that cannot be quantized.
   virtual std::vector<std::string> bare_layers() { return {}; }
+  /// Once the recipe's quantizers are placed, adds those that the target's kernels need.
+  virtual void place_for_target(const Target& target, const SiteFilter& is_skipped);
 
   /// The float outputs for `batch`.
   virtual std::vector<Tensor> run(const Batch& batch) = 0;
@@ -96,7 +111,10 @@ class WRAPQ_API Model {
   virtual std::vector<Batch> split(const Batch& batch) { return {batch}; }
   /// As much of a sample as a quick trial needs.
   virtual Batch shortened(const Batch& sample) { return sample; }
+  /// For data like `sample`.
+  virtual StepLimits step_limits(const Batch& /*sample*/) { return {}; }
   virtual std::optional<ResidualStream> residual_stream() { return {}; }
+  virtual std::vector<ChannelSpace> channel_spaces() { return {}; }
   /// Whatever but its weights decides what it computes.
   virtual std::string describe() const { return {}; }
 

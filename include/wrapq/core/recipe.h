@@ -41,6 +41,8 @@ struct WRAPQ_API Recipe {
   /// Keys and values, under any placement. Unset: as the placement says.
   std::optional<Spec> kv_cache;
   std::vector<std::string> steps;
+  /// Steps learn from at most this many samples, the first. All samples set the ranges.
+  int64_t step_samples = 256;
   /// Globs on the name of a quantizer or of any module above it. `*` crosses dots.
   std::vector<std::string> skip;
   /// Globs as in `skip`, each with the spec for what it matches. The last match wins.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "wrapq/core/quantizer.h"
 #include "wrapq/core/transform.h"
@@ -44,6 +45,8 @@ struct WRAPQ_API Site {
   const Tensor* constant = nullptr;
   /// The whole dotted name, set by the model that holds it.
   std::string name;
+  /// Other names that a recipe's patterns may match.
+  std::vector<std::string> aliases;
   std::shared_ptr<Quantizer> quantizer;
   /// Whether an override chose the spec, which steps then leave alone.
   bool overridden = false;

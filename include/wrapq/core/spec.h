@@ -26,6 +26,8 @@ struct WRAPQ_API Spec {
   bool power_of_two = false;
   std::string observer = "minmax";
   std::map<std::string, double> observer_options;
+  /// The scale is a float16 number, and an ONNX file's Quantize and Dequantize work in that type.
+  bool float16_scale = false;
 
   /// Throws if the fields contradict each other, or name an unknown format or observer.
   void validate() const;

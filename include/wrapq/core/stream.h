@@ -2,15 +2,18 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <vector>
 
 #include "wrapq/core/layer.h"
 
 namespace wrapq {
 
-/// The Linear layers that read one tensor.
+/// The Linear layers that read one tensor, or one convolution, whose rows are then patches of its input.
 struct Group {
   const std::string& name() const { return layers.front()->name; }
+  /// Only a Linear's input can be conditioned.
+  bool is_linear() const { return layers.front()->kind == Layer::Kind::linear; }
 
   std::vector<Layer*> layers;
   /// Its one layer's output is added to the residual stream.
@@ -19,6 +22,9 @@ struct Group {
   std::function<void(const Tensor& factor)> fold;
   /// Gives channels that `fold` cannot tell apart their largest value. Empty if there are none.
   std::function<Tensor(const Tensor& values)> tie;
+  /// Whether export moves a division, or a subtraction, of the input into the norm that makes it.
+  bool divides_freely = false;
+  bool centres_freely = false;
 };
 
 /// One sample on its way through a model, a group at a time and in order.
@@ -35,6 +41,17 @@ class WRAPQ_API Stream {
   virtual void finish() = 0;
   /// The residual stream as [rows, width], where the model has one.
   virtual Tensor residual() const { return {}; }
+
+  /// This sample's share of `StepLimits::rows` and `patches`.
+  int64_t most_rows = std::numeric_limits<int64_t>::max();
+  int64_t most_patches = std::numeric_limits<int64_t>::max();
+};
+
+/// Layers that are joined only by ops, such as Relu, pooling and sums, that a positive factor on a channel
+/// passes through. Dividing the writers' outputs and the readers' inputs alike changes nothing.
+struct ChannelSpace {
+  std::vector<Layer*> writers;
+  std::vector<Layer*> readers;
 };
 
 /// What must change together when a decoder's residual stream or its heads are rotated.

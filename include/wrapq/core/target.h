@@ -28,6 +28,10 @@ struct WRAPQ_API Target {
   bool requantizes = false;
   /// Ordinary ops, such as Gather and Transpose, may read a weight's codes.
   bool reads_codes = false;
+  /// It merges a residual sum into the convolution before it if the other term is quantized.
+  bool rounds_skip_inputs = false;
+  /// Its kernels take float16 scales.
+  bool float16_scales = false;
 
   /// "onnxruntime" or "tensorrt".
   static const Target& named(std::string_view name);

@@ -26,11 +26,11 @@ using Transform = std::vector<ChannelOp>;
 
 WRAPQ_API Tensor apply_transform(const Transform& transform, const Tensor& x);
 
-/// The [out, in] weight whose output is that of `weight`, transformed by divisions and mixes.
+/// The [out, in, ...] weight whose output is that of `weight`, transformed by divisions and mixes.
 WRAPQ_API Tensor transform_rows(const Transform& transform, const Tensor& weight);
 
 /// The [out, in] weight that gives on the transformed input what `weight` gave on the plain one, but for a
-/// bias where something was subtracted.
+/// bias where something was subtracted. A convolution's, of any number of groups, takes only divisions.
 WRAPQ_API Tensor absorb_transform(const Transform& transform, const Tensor& weight);
 
 /// The transform that undoes one made of divisions and mixes.

@@ -10,7 +10,7 @@
 namespace wrapq {
 
 struct ExportOptions {
-  /// The arguments of one call. A text model needs none.
+  /// The arguments of one call. A text model or an ONNX file needs none.
   std::optional<Batch> example;
   /// For a text model: write fixed shapes, for one sequence of this many tokens and no past.
   std::optional<int64_t> length;

@@ -1,0 +1,91 @@
+#include "onnx/file/opsets.h"
+
+#include <onnx/shape_inference/implementation.h>
+#include <onnx/version_converter/convert.h>
+
+#include <algorithm>
+
+#include "onnx/file/normalize.h"
+#include "onnx/tidy.h"
+#include "wrapq/core/error.h"
+
+namespace wrapq::exporting {
+namespace {
+
+int64_t opset_of(const onnx::ModelProto& model) {
+  for (const auto& opset : model.opset_import()) {
+    if (opset.domain().empty()) return opset.version();
+  }
+  return 0;
+}
+
+/// The model as ONNX's own tools take it, with inputs in place of its large constants.
+onnx::ModelProto without_weights(Graph graph) {
+  copy_constants_into_subgraphs(graph);
+  for (const auto& [name, constant] : graph.constants) {
+    if (raw_size(constant) < kLeastLargeBytes) {
+      *graph.proto.add_initializer() = whole_tensor(name, constant);
+    } else {
+      describe_value(name, constant.type, {constant.dims.begin(), constant.dims.end()},
+                     *graph.proto.add_input());
+    }
+  }
+  // The shapes that a file states are often stale, and one that is ends all inference.
+  const auto forget_shapes = [](auto& values) {
+    for (auto& value : values) {
+      if (value.type().has_tensor_type()) value.mutable_type()->mutable_tensor_type()->clear_shape();
+    }
+  };
+  for (auto* part : all_graphs(graph.proto)) forget_shapes(*part->mutable_value_info());
+  forget_shapes(*graph.proto.mutable_output());
+  graph.header.mutable_graph()->Swap(&graph.proto);
+  // Before this version every initializer had to be an input.
+  graph.header.set_ir_version(std::max<int64_t>(graph.header.ir_version(), 4));
+  return std::move(graph.header);
+}
+
+}  // namespace
+
+ValueTypes infer_types(const Graph& graph) {
+  onnx::ModelProto model = without_weights(graph);
+  try {
+    onnx::shape_inference::InferShapes(model, onnx::OpSchemaRegistry::Instance(),
+                                       onnx::ShapeInferenceOptions(false, 0, /*data_prop_val=*/true));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): what it found until then still holds
+  }
+  ValueTypes types;
+  for (const auto* part : all_graphs(*model.mutable_graph())) {
+    for (const auto* values : {&part->input(), &part->value_info(), &part->output()}) {
+      for (const auto& value : *values) types[value.name()] = value.type().tensor_type();
+    }
+  }
+  return types;
+}
+
+void raise_opset(Graph& graph, int64_t least) {
+  const int64_t present = opset_of(graph.header);
+  if (present >= least || present == 0) return;
+  onnx::ModelProto raised;
+  try {
+    raised = onnx::version_conversion::ConvertVersion(without_weights(graph), static_cast<int>(least));
+  } catch (const std::exception& error) {
+    const std::string_view message = error.what();
+    fail("its opset is {}, and ONNX cannot raise it to {}, which this needs. Export the model at opset {}: {}",
+         present, least, least, message.substr(0, message.find('\n')));
+  }
+  onnx::GraphProto& converted = *raised.mutable_graph();
+  graph.proto.mutable_node()->Swap(converted.mutable_node());
+  graph.proto.clear_initializer();
+  for (auto& tensor : *converted.mutable_initializer()) {
+    if (!graph.constants.contains(tensor.name())) *graph.proto.add_initializer() = std::move(tensor);
+  }
+  for (auto& opset : *graph.header.mutable_opset_import()) {
+    if (opset.domain().empty()) opset.set_version(least);
+  }
+  constexpr int64_t kOpsetWithNibbles = 21;
+  graph.header.set_ir_version(std::max<int64_t>(graph.header.ir_version(), least < kOpsetWithNibbles ? 7 : 10));
+  StoredTensors none({});
+  normalize(graph, none);
+}
+
+}  // namespace wrapq::exporting
