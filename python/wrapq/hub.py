@@ -1,26 +1,56 @@
 """Finds a Hugging Face model's files: in a folder, or on the Hub, from which only they are downloaded."""
 
+import json
 import os
-from pathlib import Path
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from wrapq import _C
+from wrapq.foreign import refusing
 
 Source = str | os.PathLike[str]
 
 _WEIGHTS = "model.safetensors"
 _SHARDS = ["model.safetensors.index.json", "model-*.safetensors"]
 _MAX_CONFIG_BYTES = 16 << 20
+# Where repositories keep the float model, beside any number of quantized ones.
+_USUAL_ONNX_FILES = ("model.onnx", "onnx/model.onnx")
+_MOST_FILES_NAMED = 12
 
 
 def text_config(source: Source) -> _C.TextConfig:
     """The model's configuration, read without downloading its weights."""
-    text = _C.read_text(_model_file(source, "config.json"), _MAX_CONFIG_BYTES)
-    return _C.TextConfig.from_json(text.decode("utf-8-sig", errors="replace"))
+    return _C.TextConfig.from_json(_text_of(_model_file(source, "config.json")))
+
+
+def is_known_decoder(source: Source) -> bool:
+    """Whether `QuantTextModel` implements the model."""
+    if "config.json" not in file_names(source):
+        return False
+    text = _text_of(_model_file(source, "config.json"))
+    try:
+        _C.TextConfig.from_json(text)
+    except _C.Error:
+        return False
+    return True
+
+
+def has_weights(source: Source) -> bool:
+    return not {_WEIGHTS, _SHARDS[0]}.isdisjoint(file_names(source))
 
 
 def weights_folder(source: Source) -> Path:
-    """The folder that holds `config.json` and the safetensors files."""
+    """The folder that holds a known decoder's `config.json` and safetensors files."""
     text_config(source)  # A model that cannot be read is refused before gigabytes are downloaded.
+    return checkpoint_folder(source)
+
+
+def checkpoint_folder(source: Source) -> Path:
+    """The same for any model."""
+    _model_file(source, "config.json")
     return _model_file(source, _WEIGHTS).parent
 
 
@@ -29,28 +59,112 @@ def tokenizer_file(source: Source) -> Path:
     return _model_file(source, "tokenizer.json")
 
 
-def _model_file(source: Source, file: str) -> Path:
+def files_among(source: Source, patterns: Iterable[str]) -> dict[str, Path]:
+    """The model's files that match a pattern, by name. They lie together as in the repository."""
+    wanted = list(patterns)
+    names = [name for name in file_names(source) if any(fnmatchcase(name, glob) for glob in wanted)]
+    return {name: _model_file(source, name) for name in names}
+
+
+def onnx_file(source: Source, name: str | None = None) -> Path:
+    """The model's ONNX file, with its external data beside it. `name` chooses among several."""
+    present = file_names(source)
+    choices = [file for file in present if is_onnx_name(file)]
+    if not choices:
+        raise _C.Error(
+            f"'{source}' holds neither {_WEIGHTS} nor an ONNX file. Pickled weights, such as "
+            "pytorch_model.bin, are not read: save the model with transformers' save_pretrained."
+        )
+    if name is None:
+        name = choices[0] if len(choices) == 1 else next((f for f in _USUAL_ONNX_FILES if f in choices), None)
+    if name is None or name not in choices:
+        listed = ", ".join(f"'{file}'" for file in sorted(choices, key=len)[:_MOST_FILES_NAMED])
+        problem = "has several ONNX files" if name is None else f"has no ONNX file '{name}'"
+        raise _C.Error(f"'{source}' {problem}. Give --onnx-file one of them, such as {listed}.")
+    for file in present:
+        # External data is named after its model: model.onnx_data, model.onnx.data or model.data.
+        if file.startswith(f"{PurePosixPath(name).with_suffix('')}.") and file not in choices:
+            _model_file(source, file)
+    return _model_file(source, name)
+
+
+def is_onnx_name(source: Source) -> bool:
+    return Path(source).suffix.lower() == ".onnx"
+
+
+def home_of(file: Path) -> Path:
+    """The folder with an ONNX file's tokenizer and preprocessor. On the Hub they lie above the folder `onnx`."""
+    folder = file.absolute().parent
+    has_own = any(folder.glob("*config.json")) or (folder / "tokenizer.json").exists()
+    return folder.parent if folder.name == "onnx" and not has_own else folder
+
+
+def settings_in(file: Path) -> dict[str, Any]:
+    """The object in a JSON file."""
+    try:
+        settings = json.loads(_text_of(file))
+    except json.JSONDecodeError as error:
+        raise _C.Error(f"'{file}' is not JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise _C.Error(f"'{file}' holds no JSON object of settings.")
+    return settings
+
+
+def file_names(source: Source) -> list[str]:
+    """The names of the model's files, with those in its folder `onnx`."""
+    folder = _own_folder(source)
+    if folder is None:
+        # Imported here, since it is slow to import and a folder does not need it.
+        from huggingface_hub import list_repo_files, try_to_load_from_cache
+
+        name = os.fspath(source)
+        with _naming_hub_errors(name, "list of files"):
+            try:
+                return list(list_repo_files(name))
+            except Exception:
+                # A listing needs the network, and a model that was downloaded before must not.
+                cached = (try_to_load_from_cache(name, file) for file in ("config.json", *_USUAL_ONNX_FILES))
+                folder = next((home_of(Path(file)) for file in cached if isinstance(file, str)), None)
+                if folder is None:
+                    raise
+    files = (*folder.iterdir(), *folder.glob("onnx/*"))
+    return sorted(file.relative_to(folder).as_posix() for file in files if file.is_file())
+
+
+def _text_of(file: Path) -> str:
+    return _C.read_text(file, _MAX_CONFIG_BYTES).decode("utf-8-sig", errors="replace")
+
+
+def _own_folder(source: Source) -> Path | None:
+    """None for a name on the Hub."""
     name = os.fspath(source)
     path = Path(name)
     if name and path.is_dir():
-        return path / file
-    if path.suffix.lower() == ".onnx":
-        raise _C.Error(f"'{name}': ONNX files are not supported yet. Give a Hugging Face name or folder.")
+        return path
+    if is_onnx_name(path):
+        raise _C.Error(f"'{name}' names an ONNX file, and this needs a Hugging Face name or folder.")
     if path.is_file():
-        raise _C.Error(f"'{name}' is a file. Give the folder that holds config.json and the weights.")
+        raise _C.Error(
+            f"'{name}' is a file, and its name does not end in .onnx. "
+            "Give an ONNX file, or the folder that holds config.json and the weights."
+        )
     if not name or not isinstance(source, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise _C.Error(f"there is no folder '{name}'. Give a Hugging Face name or folder.")
-    try:
-        return _download(name, file)
-    except Exception as error:  # The Hub's errors, and those of the HTTP client under it, share no base.
-        reason = " ".join(str(error).split()) or type(error).__name__
-        raise _C.Error(
-            f"'{name}' is no folder, and the Hugging Face Hub gave no {file} for it: {reason}"
-        ) from error
+    return None
+
+
+def _model_file(source: Source, file: str) -> Path:
+    if (folder := _own_folder(source)) is not None:
+        return folder / file
+    with _naming_hub_errors(os.fspath(source), file):
+        return _download(os.fspath(source), file)
+
+
+def _naming_hub_errors(name: str, wanted: str) -> AbstractContextManager[None]:
+    return refusing(f"'{name}' is no folder, and the Hugging Face Hub gave no {wanted} for it")
 
 
 def _download(name: str, file: str) -> Path:
-    # Imported here, since it is slow to import and a folder does not need it.
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:

@@ -91,9 +91,9 @@ def test_names_are_not_read_as_markup(capsys):
     [
         ("model", "-o/--output"),
         ("./absent -o x.onnx", "no folder './absent'"),
-        ("float.onnx -o x.onnx", "not supported yet"),
+        ("float.onnx -o x.onnx", "float.onnx"),
         ("model/config.json -o x.onnx", "is a file"),
-        ("gpt2 -o x.onnx", "model_type"),
+        ("gpt2 -o x.onnx", "neither model.safetensors nor an ONNX file"),
         ("model -o model", "is a folder"),
         ("model -o text.txt/x.onnx", "cannot write"),
         ("model -o model/model.safetensors", "overwrite an input"),
@@ -106,6 +106,8 @@ def test_names_are_not_read_as_markup(capsys):
         ("model -o x.onnx --samples 0", "--samples"),
         ("model -o x.onnx --length many", "--length"),
         ("model -o x.onnx --column text", "--column"),
+        ("model -o x.onnx --tokenizer model", "--tokenizer"),
+        ("model -o x.onnx --provider cpu", "--provider"),
         ("model -o x.onnx --calibration absent.txt", "absent.txt"),
         ("model -o x.onnx --calibration model", "no .npz file"),
         ("model -o new/x.onnx --calibration foreign.npz", "token id 5000"),
@@ -142,10 +144,16 @@ def test_a_name_downloads_only_what_is_needed(shard_size, llama, monkeypatch, ca
                 download_file(name, file.name)
         return "cache"
 
+    def list_files(name):
+        if not Path("hub", name).exists():
+            raise EntryNotFoundError("404\nNot Found")
+        return [file.name for file in Path("hub", name).iterdir()]
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", list_files)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download_file)
     monkeypatch.setattr("huggingface_hub.snapshot_download", download_files)
     assert main(["quantize", "someone/else", "-o", "x.onnx"]) == 2
-    assert capsys.readouterr().err.endswith("no config.json for it: 404 Not Found\n")
+    assert capsys.readouterr().err.endswith("no list of files for it: 404 Not Found\n")
     assert main(["quantize", "someone/tiny", "-o", "x.onnx", "--recipe", "w4a16"]) == 0
     assert {file.name for file in Path("cache").iterdir()} == needed
 

@@ -9,7 +9,8 @@ import torch
 from tokenizers import Tokenizer, processors
 
 import wrapq
-from wrapq.data import read_data, read_texts
+from wrapq.data import read_batches
+from wrapq.data.texts import read_texts
 
 TEXTS = ["One, two; three", 'She said "no" twice', "Ça va très bien"]
 QUOTED = ['"{}"'.format(text.replace('"', '""')) for text in TEXTS]
@@ -85,7 +86,7 @@ def test_an_unclear_column_must_be_named(name, content, column, tmp_path):
 def test_bad_files(name, content, cause, checkpoint, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(wrapq.Error, match=f"{name}.*{cause}"):
-        read_data(tmp_path / name, checkpoint)
+        read_batches(tmp_path / name, checkpoint)
 
 
 def test_a_first_row_of_data_is_no_header(tmp_path):
@@ -100,7 +101,7 @@ def words(ids):
 def test_text_is_cut_into_windows_of_the_models_length(checkpoint, make_ids, tmp_path):
     ids = make_ids(1, 300)
     (tmp_path / "a.txt").write_text(words(ids))
-    windows = [batch["input_ids"] for batch in read_data(tmp_path / "a.txt", checkpoint)]
+    windows = [batch["input_ids"] for batch in read_batches(tmp_path / "a.txt", checkpoint)]
     assert [window.shape[1] for window in windows] == [128, 128, 44]
     assert torch.equal(torch.cat(windows, 1), ids)
 
@@ -108,7 +109,7 @@ def test_text_is_cut_into_windows_of_the_models_length(checkpoint, make_ids, tmp
 def test_no_more_is_read_than_needed(checkpoint, make_ids, tmp_path):
     ids = make_ids(1, 20_000)
     (tmp_path / "a.txt").write_bytes(words(ids).replace(" ", " " * 9).encode() + b"\xff")
-    windows = [batch["input_ids"] for batch in read_data(tmp_path / "a.txt", checkpoint)]
+    windows = [batch["input_ids"] for batch in read_batches(tmp_path / "a.txt", checkpoint)]
     assert torch.equal(torch.cat(windows), ids[0, : 16 * 128].view(16, 128))
 
 
@@ -120,7 +121,7 @@ def test_each_window_has_the_special_tokens(checkpoint, make_ids, tmp_path):
     tokenizer.save(str(folder / "tokenizer.json"))
     ids = make_ids(4, 127)
     (tmp_path / "a.txt").write_text(words(ids))
-    windows = torch.cat([batch["input_ids"] for batch in read_data(tmp_path / "a.txt", folder, samples=3)])
+    windows = torch.cat([batch["input_ids"] for batch in read_batches(tmp_path / "a.txt", folder, samples=3)])
     assert torch.equal(windows, torch.nn.functional.pad(ids[:3], (1, 0), value=1))
 
 
@@ -131,8 +132,8 @@ def test_a_folder_of_arrays(checkpoint, make_ids, tmp_path):
     for clutter in ("._a.npz", "notes.txt"):
         (tmp_path / clutter).write_text("not an array")
     expected = [{"input_ids": make_ids(seed=seed)} for seed in range(2)]
-    torch.testing.assert_close(read_data(tmp_path, checkpoint), expected)
-    torch.testing.assert_close(read_data(tmp_path, checkpoint, samples=1), expected[:1])
+    torch.testing.assert_close(list(read_batches(tmp_path, checkpoint)), expected)
+    torch.testing.assert_close(list(read_batches(tmp_path, checkpoint, samples=1)), expected[:1])
 
 
 @pytest.mark.parametrize(
@@ -142,4 +143,4 @@ def test_a_folder_of_arrays(checkpoint, make_ids, tmp_path):
 def test_unfit_arrays(arrays, cause, checkpoint, tmp_path):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(wrapq.Error, match=cause):
-        read_data(tmp_path, checkpoint)
+        read_batches(tmp_path, checkpoint)

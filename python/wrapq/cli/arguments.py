@@ -1,14 +1,16 @@
-"""Arguments and checks that subcommands share."""
+"""Arguments that subcommands share."""
 
 import argparse
-import tempfile
+import copy
 from collections.abc import Iterable
-from pathlib import Path
 
 from wrapq import _C
 from wrapq.recipes import as_recipe
+from wrapq.speed import provider_named
 
 _LARGEST_COUNT = 1 << 24
+_ACTIVATION_SPECS = ("inputs", "activations", "kv_cache")
+_SPECS = ("weights", "tables", *_ACTIVATION_SPECS)
 
 
 def count(text: str) -> int:
@@ -26,6 +28,14 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", metavar="none|A,B", help="replace the recipe's steps")
     add("--kv-cache", metavar="FORMAT", help="round keys and values too, to a format such as int8")
     add("--skip", action="append", default=[], metavar="GLOB", help="leave in float; may be repeated")
+    add("--placement", metavar="P", help="which activations to round: matmuls, attention or everything")
+    add(
+        "--observer",
+        metavar="NAME",
+        help="for activations: minmax, moving_average, percentile, entropy or mse",
+    )
+    add("--power-of-two", action="store_true", help="make every scale a power of two")
+    add("--float16-scales", action="store_true", help="store scales as float16")
 
 
 def recipe_from(arguments: argparse.Namespace) -> _C.Recipe:
@@ -36,36 +46,59 @@ def recipe_from(arguments: argparse.Namespace) -> _C.Recipe:
         )
     if arguments.kv_cache is not None:
         recipe.kv_cache = _C.Spec(arguments.kv_cache)
+    if arguments.placement is not None:
+        recipe.placement = arguments.placement
+    if arguments.observer is not None:
+        if all(getattr(recipe, field) is None for field in _ACTIVATION_SPECS):
+            raise _C.Error(f"--observer sets the ranges of activations, and {recipe.preset} rounds none.")
+        _change_specs(recipe, _ACTIVATION_SPECS, observer=arguments.observer, observer_options={})
+    if arguments.power_of_two:
+        _change_every_spec(recipe, power_of_two=True)
+    if arguments.float16_scales:
+        _change_every_spec(recipe, float16_scale=True)
     recipe.skip = [*recipe.skip, *arguments.skip]
     recipe.validate()
     return recipe
 
 
-def check_output(output: Path, inputs: Iterable[Path]) -> None:
-    """Raises unless `output` can be written without harm. Nothing is created."""
-    if output.is_dir():
-        raise _C.Error(
-            f"cannot write '{output}': it is a folder. Name a file, such as '{output / 'model.onnx'}'."
-        )
-    if output.exists() and not output.is_file():
-        raise _C.Error(f"cannot write '{output}': it is not a regular file. Choose another path.")
-    if output.exists() and any(path.exists() and path.samefile(output) for path in inputs):
-        raise _C.Error(f"the output '{output}' would overwrite an input. Choose another path.")
-    _check_writable(output)
+def _changed(spec: _C.Spec, changes: dict[str, object]) -> _C.Spec:
+    result = copy.copy(spec)
+    for name, value in changes.items():
+        setattr(result, name, value)
+    return result
 
 
-def check_output_folder(folder: Path, output: Path) -> None:
-    """The same for a folder that is written along with the file `output`."""
-    if folder.exists() and not folder.is_dir():
-        raise _C.Error(f"cannot write into '{folder}': it is not a folder. Choose another path.")
-    if folder.resolve().is_relative_to(output.resolve()):
-        raise _C.Error(f"'{output}' cannot be both the output file and a folder. Choose another path.")
-    _check_writable(folder / "wrapq.json")
+def _change_specs(recipe: _C.Recipe, fields: Iterable[str], **changes: object) -> None:
+    for field in fields:
+        if (spec := getattr(recipe, field)) is not None:
+            setattr(recipe, field, _changed(spec, changes))
 
 
-def _check_writable(output: Path) -> None:
-    folder = next(parent for parent in output.absolute().parents if parent.exists())
+def _change_every_spec(recipe: _C.Recipe, **changes: object) -> None:
+    """The overrides too: a device that needs a form of scale needs it everywhere."""
+    _change_specs(recipe, _SPECS, **changes)
+    recipe.overrides = {pattern: _changed(spec, changes) for pattern, spec in recipe.overrides.items()}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """How to find a model's parts, and to run it."""
+    add = parser.add_argument
+    add("--column", metavar="NAME|N", help="the field or column of DATA that holds the text")
+    add("--tokenizer", metavar="SOURCE", help="a name, folder or tokenizer.json (default: the model's)")
+    add("--preprocessor", metavar="SOURCE", help="the same for images and audio: preprocessor_config.json")
+    add("--onnx-file", metavar="NAME", help="which ONNX file of a Hugging Face name or folder to take")
+    add(
+        "--provider",
+        action="append",
+        type=_provider,
+        dest="providers",
+        metavar="NAME",
+        help="ONNX Runtime's execution provider, such as cuda (default: cpu); may be repeated",
+    )
+
+
+def _provider(name: str) -> str:
     try:
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise _C.Error(f"cannot write '{output}' in '{folder}': {error.strerror}.") from None
+        return provider_named(name)
+    except _C.Error as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None

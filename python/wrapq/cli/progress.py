@@ -1,13 +1,16 @@
 """Progress bars on standard error."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from rich import progress as bars
 from rich.console import Console
 
 from wrapq.cli.ranks import own_rank
 from wrapq.shells.text_model import Progress
+
+Item = TypeVar("Item")
 
 
 @contextlib.contextmanager
@@ -36,3 +39,10 @@ def progress_bars(totals: Mapping[str, int]) -> Iterator[Progress]:
     with display:
         yield report
     console.print(display.get_renderable())
+
+
+def counted(items: Iterable[Item], stage: str, progress: Progress) -> Iterator[Item]:
+    """Reports each item once it has been used."""
+    for done, item in enumerate(items, 1):
+        yield item
+        progress(stage, done, 0)

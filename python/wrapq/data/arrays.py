@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,41 +10,49 @@ import torch
 from torch import Tensor
 
 from wrapq import _C
+from wrapq.data.inputs import Feed, GraphInput, described
 
 
-def batch_files(path: Path) -> list[Path]:
-    """The `.npz` files in a folder, by name and without hidden ones, or the file itself."""
-    if not path.is_dir():
-        return [path]
-    return sorted(file for file in path.iterdir() if file.suffix.lower() == ".npz" and file.name[0] != ".")
+def read_arrays(file: Path, inputs: Sequence[GraphInput]) -> Feed:
+    """The arrays that the model takes. Spare ones, such as labels, are not read."""
+
+    def chosen(names: list[str]) -> list[str]:
+        if len(names) == len(inputs) == 1:
+            return names
+        if missing := [wanted for wanted in inputs if wanted.name not in names]:
+            raise _C.Error(
+                f"'{file}' holds {sorted(names)}, but no {described(missing)}. Name each array after its input."
+            )
+        return [wanted.name for wanted in inputs]
+
+    return _read(file, chosen)
 
 
-def read_batches(path: Path, count: int | None = None) -> list[dict[str, Tensor]]:
-    """The first `count` batches, or all."""
-    files = batch_files(path)
-    if not files:
-        raise _C.Error(f"the folder '{path}' holds no .npz file. Give it some, or name a text file.")
-    return [_read_batch(file) for file in files[:count]]
-
-
-def _read_batch(file: Path) -> dict[str, Tensor]:
-    try:
-        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-            batch = {name: _tensor(archive[name]) for name in archive.files}
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise _C.Error(
-            f"'{file}' is not a .npz file of numbers ({error}). Write it with numpy.savez."
-        ) from None
+def read_decoder_arrays(file: Path) -> Feed:
+    batch = _read(file, list)
     if "input_ids" not in batch and "inputs_embeds" not in batch:
         raise _C.Error(
             f"'{file}' holds {sorted(batch)}, but no 'input_ids'. Name each array after its input."
         )
-    return batch
+    return {name: array.float() if array.is_floating_point() else array for name, array in batch.items()}
+
+
+def _read(file: Path, chosen: Callable[[list[str]], list[str]]) -> Feed:
+    try:
+        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+            return {name: _tensor(archive[name]) for name in chosen(archive.files)}
+    except _C.Error:
+        raise
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise _C.Error(
+            f"'{file}' is not a .npz file of numbers ({error}). Write it with numpy.savez."
+        ) from None
 
 
 def _tensor(stored: object) -> Tensor:
-    """NumPy's types vary with the platform and the writer, so each kind becomes the one that models take."""
+    """NumPy's byte orders and integer types vary with the platform and the writer, and torch lacks some."""
     array = np.asarray(stored)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"an array is of type {array.dtype}")
-    return torch.from_numpy(array.astype(np.float32 if array.dtype.kind == "f" else np.int64))
+    kind = array.dtype.newbyteorder("=") if array.dtype.kind == "f" else np.dtype(np.int64)
+    return torch.from_numpy(array.astype(kind, order="C", copy=False))

@@ -1,0 +1,158 @@
+"""What `wrapq quantize` works on: the model and the data, checked before any of the work."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+import wrapq
+from wrapq import hub
+from wrapq.cli.outputs import check_output_folder, check_outputs
+from wrapq.cli.sources import (
+    Form,
+    ModelSource,
+    as_onnx_file,
+    check_data_options,
+    find_model,
+    open_onnx,
+    read_data,
+)
+from wrapq.cli.stopwatch import Stopwatch
+from wrapq.data import Batches
+from wrapq.data.files import Kind, data_files
+from wrapq.data.processors import PROCESSOR_FILES
+
+_STAGE = "pre process"
+
+
+@dataclass(frozen=True)
+class Job:
+    # Prepared.
+    model: nn.Module
+    calibration: Batches | None
+    data: Batches | None
+    # The float ONNX file and its external data. A known decoder has none.
+    float_files: list[Path]
+
+
+@contextlib.contextmanager
+def open_job(arguments: argparse.Namespace, recipe: wrapq.Recipe, watch: Stopwatch) -> Iterator[Job]:
+    """Whatever can be refused without the weights is refused before they are downloaded."""
+    _check_paths(arguments, _given_files(arguments))
+    source = find_model(arguments.model, arguments.onnx_file)
+    check_data_options(arguments, _data_paths(arguments), source)
+    _check_options(arguments, source, recipe)
+    if source.form is Form.DECODER:
+        yield _job_for(source.place, [], source, arguments, recipe, watch)
+        return
+    with as_onnx_file(source, arguments.length, arguments.preprocessor) as file:
+        if source.form is Form.PRETRAINED:
+            watch.lap(_STAGE, "export to ONNX")
+        # No name holds the float model, so that it is freed once it is prepared.
+        yield _onnx_job(file, source, arguments, recipe, watch)
+
+
+def _onnx_job(
+    file: Path, source: ModelSource, arguments: argparse.Namespace, recipe: wrapq.Recipe, watch: Stopwatch
+) -> Job:
+    model = open_onnx(file, arguments.providers)
+    watch.lap(_STAGE, "read the model")
+    files = [Path(own) for own in model.files]
+    _check_paths(arguments, [*files, *_processor_files(source.home)])
+    job = _job_for(model, files, source, arguments, recipe, watch)
+    if job.calibration is None and wrapq.needs_data(job.model):
+        raise _no_calibration(recipe)
+    return job
+
+
+def _job_for(
+    model: wrapq.OnnxModel | hub.Source,
+    float_files: list[Path],
+    source: ModelSource,
+    arguments: argparse.Namespace,
+    recipe: wrapq.Recipe,
+    watch: Stopwatch,
+) -> Job:
+    # For a decoder the length is that of the file to write.
+    text_length, file_length = (arguments.length, None) if float_files else (None, arguments.length)
+    calibration, data = (
+        None if path is None else read_data(path, model, source.home, arguments, samples, text_length)
+        for path, samples in ((arguments.calibration, arguments.samples), (arguments.data, None))
+    )
+    watch.lap(_STAGE, "open the data")
+    prepared = wrapq.prepare(model, recipe)
+    wrapq.check_exportable(prepared, file_length)
+    watch.lap(_STAGE, "prepare")
+    if data is not None:
+        _check_data(prepared, data, arguments.data)
+        watch.lap(_STAGE, "open the data")
+    return Job(prepared, calibration, data, float_files)
+
+
+def _data_paths(arguments: argparse.Namespace) -> list[Path]:
+    return [path for path in (arguments.calibration, arguments.data) if path is not None]
+
+
+def _given_files(arguments: argparse.Namespace) -> list[Path]:
+    model = Path(arguments.model)
+    files = [model, Path(arguments.recipe)]
+    if model.is_dir():
+        # An ONNX file there is an earlier result, unless it turns out to be the model.
+        files += [file for file in model.iterdir() if not file.suffix.lower().startswith((".onnx", ".csv"))]
+    for source in filter(None, (arguments.tokenizer, arguments.preprocessor)):
+        files += [Path(source), *_processor_files(source)]
+    return files + [file for path in _data_paths(arguments) for file in data_files(path)[1]]
+
+
+def _processor_files(source: hub.Source) -> list[Path]:
+    return [file for pattern in PROCESSOR_FILES for file in Path(source).glob(pattern)]
+
+
+def _check_paths(arguments: argparse.Namespace, inputs: list[Path]) -> None:
+    output: Path = arguments.output
+    # A large model's weights go to the second file.
+    outputs = [output, Path(f"{output}_data"), *filter(None, [arguments.report])]
+    check_outputs(outputs, inputs)
+    if arguments.save is not None:
+        check_output_folder(arguments.save, outputs)
+
+
+def _check_options(arguments: argparse.Namespace, source: ModelSource, recipe: wrapq.Recipe) -> None:
+    if arguments.no_verdict and arguments.data is not None:
+        raise wrapq.Error("--data is what the verdict is measured on, and --no-verdict leaves that out.")
+    if source.form is Form.DECODER and arguments.providers:
+        raise wrapq.Error(
+            f"--provider is for models that run in ONNX Runtime, and '{source.place}' runs in torch."
+        )
+    if source.form is not Form.DECODER and arguments.kv_cache is not None:
+        raise wrapq.Error(
+            f"--kv-cache is for the decoders that wrapq implements, and '{arguments.model}' is none."
+        )
+    if source.form is Form.PRETRAINED and recipe.steps and arguments.calibration is None:
+        raise _no_calibration(recipe)
+    has_text = any(data_files(path)[0] is Kind.TEXT for path in _data_paths(arguments))
+    if source.form is Form.ONNX and arguments.length is not None and not has_text:
+        raise wrapq.Error(
+            "an ONNX file keeps its shapes, so --length only cuts text, and none was given as data."
+        )
+
+
+def _no_calibration(recipe: wrapq.Recipe) -> wrapq.Error:
+    return wrapq.Error(
+        f"this {recipe.preset} recipe needs data. Give --calibration a text file, or a folder of images, "
+        "audio or .npz files."
+    )
+
+
+def _check_data(model: nn.Module, data: Batches, path: Path) -> None:
+    """Refuses now what the verdict would refuse after all the work."""
+    view = wrapq.as_model(model)
+    try:
+        samples = sum(len(view.split(wrapq.Batch([], batch))) for batch in data)
+    except wrapq.Error as error:
+        raise wrapq.Error(f"--data '{path}': {error}") from None
+    if not samples:
+        raise wrapq.Error(f"--data '{path}' holds only padding or empty batches.")
