@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from timing import interleaved
+from wrapq.timing import interleaved
 from torch import Tensor
 
 import wrapq

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 import transformers
-from timing import interleaved
+from wrapq.timing import interleaved
 
 import wrapq
 

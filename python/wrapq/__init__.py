@@ -68,11 +68,13 @@ from wrapq._C import (
 )
 from wrapq.checkpoints import load, save
 from wrapq.comparison import compare
+from wrapq.data import Batches, read_batches
 from wrapq.distributed import TorchPeers
 from wrapq.export import ExportResult, check_exportable, export_onnx
 from wrapq.observers import register_observer
 from wrapq.onnx_model import OnnxModel, quantized_nodes
 from wrapq.pipeline import DisabledScope, calibrate, convert, needs_data, prepare, quantize, quantizers
+from wrapq.pretrained import export_pretrained
 from wrapq.recipes import with_target
 from wrapq.runtime import OnnxRuntime
 from wrapq.shells.base import Wrapper
@@ -99,6 +101,7 @@ from wrapq.views import as_model
 __all__ = [
     "HISTOGRAM_BINS",
     "Batch",
+    "Batches",
     "ChannelOp",
     "ChannelStatistics",
     "Comparator",
@@ -170,6 +173,7 @@ __all__ = [
     "convert",
     "dequantize_tensor",
     "export_onnx",
+    "export_pretrained",
     "fake_quantize",
     "histogram",
     "load",
@@ -182,6 +186,7 @@ __all__ = [
     "quantize_tensor",
     "quantized_nodes",
     "quantizers",
+    "read_batches",
     "read_pretrained_weights",
     "read_safetensors",
     "real_tokens",

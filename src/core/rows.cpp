@@ -131,10 +131,22 @@ ProductOperand::ProductOperand(const Tensor& rows) {
   values_ = quantize_tensor(rows, spec.format, scale_);
 }
 
+void ProductOperand::add_own_product(Tensor& sum) const {
+  // The sum is symmetric, so each band is multiplied only from the diagonal on.
+  constexpr int64_t kBand = 256;
+  for (int64_t first = 0; first < sum.size(0); first += kBand) {
+    const int64_t end = first + kBand;
+    const Tensor band = fast_linear(transposed_.slice(0, first), transposed_.slice(0, first, end));
+    sum.slice(0, first).slice(1, first, end).add_(band);
+    sum.slice(0, first, end).slice(1, end).add_(band.slice(0, kBand).t());
+  }
+}
+
 void ProductOperand::add_product(Tensor& sum, const ProductOperand& other) {
   if (!transposed_.defined()) transposed_ = values_.t().contiguous();
+  if (!scale_.defined() && &other == this && sum.is_cpu()) return add_own_product(sum);
   if (!scale_.defined()) {
-    sum.add_(fast_linear(transposed_, &other == this ? transposed_ : other.values_.t()));
+    sum.add_(fast_linear(transposed_, other.values_.t()));
     return;
   }
   // In parts, or a wide layer's sum would be in memory three times.

@@ -43,6 +43,8 @@ class ProductOperand {
   void add_product(Tensor& sum, const ProductOperand& other);
 
  private:
+  void add_own_product(Tensor& sum) const;
+
   Tensor values_;
   Tensor transposed_;
   Tensor scale_;

@@ -72,8 +72,8 @@ class Graph {
   std::map<Name, Constant> constants;
   /// The module path that new nodes are named under.
   std::string scope;
-  /// Products of more than two axes whose sizes are not fixed. No runtime makes a Gemm of those.
-  std::unordered_set<Name> dynamic_products;
+  /// Products whose shapes keep a runtime from making a Gemm of them and the Add that follows.
+  std::unordered_set<Name> unmerged_products;
 
  private:
   std::map<std::string, const Site*> sites_;

@@ -165,7 +165,7 @@ class Lowering {
   bool would_become_gemm(const Node& add) const {
     return target_.requantizes && std::ranges::any_of(add.input(), [&](const Name& term) {
              const auto* product = producer(term, "MatMul");
-             return product && !graph_.dynamic_products.contains(term) && (is_rounded(product->input(0)) || is_rounded(product->input(1)));
+             return product && !graph_.unmerged_products.contains(term) && (is_rounded(product->input(0)) || is_rounded(product->input(1)));
            });
   }
 

@@ -14,9 +14,8 @@ namespace {
 
 /// Rounding to steps of 1 leaves this variance.
 constexpr double kNoiseOfStep = 1.0 / 12;
-/// A channel that the samples hardly reach may be larger on other data, so none counts as less than this
-/// share of the typical one.
-constexpr double kLeastPeak = 0.5;
+/// Relative to the typical channel. A dead one counts as small, not as nothing.
+constexpr double kLeastSize = 0.05;
 
 const Spec* spec_of(const Site& site) { return site.quantizer ? &site.quantizer->spec() : nullptr; }
 
@@ -83,7 +82,9 @@ class SpaceError {
     }
     for (const Member& writer : writers_) add(found[2], relative(writer.peaks.flatten(1).amax(1)));
     for (Tensor& sizes : found)
-      sizes = (sizes / sizes.masked_fill(sizes == 0, NAN).nanmedian()).nan_to_num(1).clamp_min(kLeastPeak);
+      sizes = (sizes / sizes.masked_fill(sizes == 0, NAN).nanmedian()).nan_to_num(1).clamp_min(kLeastSize);
+    // A channel that is quiet in these samples may fire on others. Raised, it would pass a fixed range.
+    found[0].clamp_min_(1);
     return found;
   }
 

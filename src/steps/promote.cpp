@@ -12,6 +12,9 @@ namespace {
 constexpr size_t kInputsForEachPromoted = 20;
 /// A promoted layer runs slower, so its error must be this many times the typical input's.
 constexpr double kLeastExcess = 3;
+/// Where errors cannot be weighed by their share of a stream, one below this is not worth the time.
+constexpr double kLeastError = 2e-3;
+constexpr size_t kLinearGroupsForEachLoneConvolution = 8;
 /// Notes outlast a killed run, so they carry each writer's share of the residual stream to the end.
 constexpr const char* kShareNote = "promote.share";
 
@@ -55,6 +58,26 @@ void promote_input(const Group& group, const std::optional<Spec>& wide) {
   }
 }
 
+/// An integer convolution must round its output too. Before a transformer that output is the residual stream,
+/// whose error every layer then carries, and the convolution is too little of the work to gain much.
+void promote_lone_convolutions(ModelFit& fit) {
+  std::vector<Group> convolutions = fit.model.groups();
+  const size_t linear = std::erase_if(convolutions, [](const Group& group) { return group.is_linear(); });
+  if (convolutions.size() * kLinearGroupsForEachLoneConvolution > linear) return;
+  for (const Group& group : convolutions) {
+    Layer& layer = *group.layers.front();
+    const auto is_own = [](const Site& site) {
+      return site.quantizer && site.quantizer->aliases.empty() && !site.overridden;
+    };
+    if (!is_own(layer.input_site) || !is_own(layer.output_site) || !layer.has_integer_operands() ||
+        fit.model.preparation()->recipe.placement == Placement::everything) {
+      continue;
+    }
+    layer.input_site.quantizer = layer.output_site.quantizer = nullptr;
+    fit.note({"promote", layer.name, true, "input and output in float"});
+  }
+}
+
 class Promote : public Step {
  public:
   void on_group(GroupFit& fit) override {
@@ -69,9 +92,10 @@ class Promote : public Step {
   }
 
   void end(ModelFit& fit) override {
+    promote_lone_convolutions(fit);
     weigh_by_share(fit.model);
     std::vector<StepNote> ranked = fit.model.preparation()->notes;
-    std::erase_if(ranked, [](const StepNote& note) { return note.step != "promote"; });
+    std::erase_if(ranked, [](const StepNote& note) { return note.step != "promote" || note.applied; });
     if (ranked.empty()) return;
     std::ranges::stable_sort(ranked, std::greater(), &StepNote::error_before);
     const double typical = ranked[ranked.size() / 2].error_before;
@@ -80,8 +104,9 @@ class Promote : public Step {
     std::map<std::string, Group> groups;
     for (const Group& group : fit.model.groups()) groups[group.name()] = group;
     const std::optional<Spec> wide = wide_spec(fit.model.preparation()->recipe);
+    const double least_error = fit.model.residual_stream() ? 0 : kLeastError;
     for (const StepNote& note : ranked) {
-      if (note.error_before < kLeastExcess * typical) break;
+      if (note.error_before < std::max(kLeastExcess * typical, least_error)) break;
       promote_input(groups.at(note.place), wide);
       fit.note({"promote", note.place, true, wide ? "input in " + wide->format : "input in float",
                 note.error_before, 0});

@@ -12,10 +12,10 @@ namespace {
 constexpr double kWidestFactor = 1000;
 
 /// Sizes relative to the typical channel's. A dead channel counts as small, not as nothing.
-Tensor relative_sizes(const Tensor& sizes, const Group& group) {
+Tensor relative_sizes(const Tensor& sizes, const Group& group, double least = 0.01) {
   const Tensor tied = group.tie ? group.tie(sizes) : sizes;
   const Tensor typical = tied.masked_fill(tied == 0, NAN).nanmedian();
-  return (tied / typical).nan_to_num(1).clamp_min(0.01);
+  return (tied / typical).nan_to_num(1).clamp_min(least);
 }
 
 class Smooth : public Step {
@@ -29,11 +29,15 @@ class Smooth : public Step {
     const Tensor weight_peaks = relative_sizes(weights.high.maximum(-weights.low).flatten(), fit.group());
     const Tensor weight_norms = relative_sizes(fit.weight().square().sum(0).sqrt(), fit.group());
 
+    // A channel that is quiet in these samples may fire on others. Raised, it would pass a fixed range.
+    const bool has_fixed_range = fit.input_spec() != nullptr && !fit.input_spec()->dynamic;
+    const double least_size = has_fixed_range ? 1 : 0.01;
+
     const auto factor_for = [&](const Tensor& centre, bool by_peaks, double strength) {
       const Tensor shift = centre.defined() ? centre : channels.mean * 0;
       const Tensor sizes = by_peaks ? (channels.high - shift).maximum(shift - channels.low)
                                     : (channels.mean_square - shift.square()).clamp_min(0).sqrt();
-      const Tensor factor = relative_sizes(sizes, fit.group()).pow(strength) /
+      const Tensor factor = relative_sizes(sizes, fit.group(), least_size).pow(strength) /
                             (by_peaks ? weight_peaks : weight_norms).pow(1 - strength);
       return factor.clamp(1 / kWidestFactor, kWidestFactor);
     };

@@ -156,7 +156,11 @@ class Marking {
       return append(std::move(node));
     }
     const Tensor bias_values = layer.weight_site.rounds() ? layer.corrected_bias() : layer.float_bias();
-    const Name bias = bias_values.defined() ? floats(layer.name + ".bias", bias_values) : "";
+    const int rank = layer.kind == Kind::linear ? parts_.rank_of(found.input()).value_or(0) : 0;
+    // With fixed sizes, only a bias of as many axes keeps the product from becoming a Gemm.
+    Ints bias_shape(rank > 2 && !has_dynamic_batch(found) ? rank : 1, 1);
+    bias_shape.back() = -1;
+    const Name bias = bias_values.defined() ? floats(layer.name + ".bias", bias_values.reshape(bias_shape)) : "";
     const Name addend = found.addend.empty() ? "" : node.input(2);
     const Name x = rounded_input(found, node.input(0));
     node.clear_input();
@@ -171,14 +175,13 @@ class Marking {
     node.clear_attribute();
     node.add_input(graph_.add("Transpose", {weight}, {{"perm", Ints{1, 0}}}));
     Name y = append(std::move(node));
-    if (has_dynamic_batch(found)) graph_.dynamic_products.insert(y);
+    if (rank > 2 && (!bias.empty() || has_dynamic_batch(found))) graph_.unmerged_products.insert(y);
     if (!bias.empty()) y = graph_.add("Add", {y, bias});
     return addend.empty() ? y : graph_.add("Add", {y, graph_.widen(addend, found.type)});
   }
 
   bool has_dynamic_batch(const FileLayer& found) const {
-    return has_dynamic_input_ && parts_.rank_of(found.input()).value_or(0) > 2 &&
-           !has_fixed_shape(parts_.types.at(found.input()));
+    return has_dynamic_input_ && !has_fixed_shape(parts_.types.at(found.input()));
   }
 
   /// An integer convolution must be followed by its Q, and a Relu between goes only if the Q does its work.

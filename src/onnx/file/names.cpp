@@ -42,7 +42,10 @@ Origin origin_of(const Node& node) {
 std::string dotted_name(const Node& node) { return dotted(node.name()); }
 
 std::string ModuleNames::for_layer(const Node& node) {
-  const std::string module = origin_of(node).module;
+  std::string module = origin_of(node).module;
+  // A convolution that the exporter merged with its batch norm has the norm's scope, and its own weight.
+  if (const Name& weight = input_of(node, 1); is_op(&node, {"Conv"}) && !scopes_of(node).empty() && weight.ends_with(".weight"))
+    module = weight.substr(0, weight.rfind('.'));
   return module.empty() || taken_.contains(module) ? for_op(node) : claim(module);
 }
 

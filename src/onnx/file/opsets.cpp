@@ -4,6 +4,7 @@
 #include <onnx/version_converter/convert.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "onnx/file/normalize.h"
 #include "onnx/tidy.h"
@@ -36,12 +37,58 @@ onnx::ModelProto without_weights(Graph graph) {
       if (value.type().has_tensor_type()) value.mutable_type()->mutable_tensor_type()->clear_shape();
     }
   };
-  for (auto* part : all_graphs(graph.proto)) forget_shapes(*part->mutable_value_info());
+  for (auto* part : all_graphs(graph.proto)) {
+    erase_messages(*part->mutable_value_info(), [&](const auto& value) { return graph.constants.contains(value.name()); });
+    forget_shapes(*part->mutable_value_info());
+  }
   forget_shapes(*graph.proto.mutable_output());
   graph.header.mutable_graph()->Swap(&graph.proto);
   // Before this version every initializer had to be an input.
   graph.header.set_ir_version(std::max<int64_t>(graph.header.ir_version(), 4));
   return std::move(graph.header);
+}
+
+bool keeps_rank(const Node& node) {
+  return is_op(&node, {"Transpose", "Cast", "Concat", "Slice", "Split", "Softmax", "LayerNormalization", "RMSNormalization",
+                       "Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Sqrt", "Neg", "IsNaN", "Clip", "Dropout"}) ||
+         (is_op(&node, {"ReduceMean"}) && int_attribute(node, "keepdims", 1) != 0);
+}
+
+/// ONNX's inference gives up at a Reshape to a computed shape, though the number of axes is plain to see.
+void complete_ranks(const Graph& graph, ValueTypes& types) {
+  constexpr int64_t kMostAxes = 16;
+  const auto rank = [&](const Name& name) { return types[name].has_shape() ? types[name].shape().dim_size() : -1; };
+  const auto length = [&](const Name& name) -> int64_t {
+    return rank(name) == 1 && types[name].shape().dim(0).has_dim_value() ? types[name].shape().dim(0).dim_value() : -1;
+  };
+  for_each_node(graph.proto.node(), [&](const Node& node) {
+    if (node.input().empty()) return;
+    const Name& first = node.input(0);
+    int64_t axes = -1;
+    std::optional<int64_t> size;
+    if (is_op(&node, {"Reshape"})) {
+      axes = length(input_of(node, 1));
+    } else if (is_op(&node, {"Unsqueeze"}) && rank(first) >= 0 && length(input_of(node, 1)) >= 0) {
+      axes = rank(first) + length(input_of(node, 1));
+      if (axes == 1) size = 1;
+    } else if (is_op(&node, {"Gather"}) && rank(first) > 0 && rank(input_of(node, 1)) >= 0) {
+      axes = rank(first) + rank(input_of(node, 1)) - 1;
+    } else if (is_op(&node, {"Add", "Sub", "Mul", "Div", "Pow", "Where", "Max", "Min", "Sum", "MatMul"})) {
+      const auto [least, most] = std::ranges::minmax(node.input() | std::views::transform(rank));
+      axes = least < (node.op_type() == "MatMul" ? 2 : 0) ? -1 : most;
+    } else if (keeps_rank(node)) {
+      axes = rank(first);
+    }
+    if (is_op(&node, {"Concat"}) && std::ranges::min(node.input() | std::views::transform(length)) >= 0) {
+      size = 0;
+      for (const Name& part : node.input()) *size += length(part);
+    }
+    auto& type = types[node.output(0)];
+    if (axes > kMostAxes || axes < 0 || (type.has_shape() && !size)) return;
+    type.mutable_shape()->Clear();
+    for (int64_t axis = 0; axis < axes; ++axis) type.mutable_shape()->add_dim();
+    if (size && axes == 1) type.mutable_shape()->mutable_dim(0)->set_dim_value(*size);
+  });
 }
 
 }  // namespace
@@ -59,6 +106,12 @@ ValueTypes infer_types(const Graph& graph) {
       for (const auto& value : *values) types[value.name()] = value.type().tensor_type();
     }
   }
+  for (const auto& [name, constant] : graph.constants) {
+    onnx::ValueInfoProto value;
+    describe_value(name, constant.type, {constant.dims.begin(), constant.dims.end()}, value);
+    types[name] = value.type().tensor_type();
+  }
+  complete_ranks(graph, types);
   return types;
 }
 
