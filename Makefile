@@ -21,7 +21,7 @@ BUILD_PACKAGES := g++ cmake ninja-build ccache libeigen3-dev nlohmann-json3-dev 
 # Paths under this folder are hashed as relative ones, so another clone finds this one's results.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: all packages configure demo test lint tidy format stub bench clean
+.PHONY: all packages configure demo test lint tidy format stub bench gpu-deps gpu test-gpu bench-gpu clean
 .NOTPARALLEL:
 
 all: configure
@@ -85,6 +85,35 @@ bench: all
 	for program in $$(find build -type f -executable -name '*bench*'); do $$program || exit; done
 	$(BIN)/python benchmarks/ops.py
 	$(BIN)/python benchmarks/text_model.py $(MODEL)
+
+# A GPU machine may have no network and no root. Fill this folder elsewhere, and copy it with the sources.
+GPU_DEPS := $(CURDIR)/.gpu-deps
+GPU_SITE := $(CURDIR)/build/gpu/site
+GPU_ENV := WRAPQ_REQUIRE_GPU=1 PYTHONPATH=$(GPU_SITE):$(GPU_DEPS)/python \
+  LD_LIBRARY_PATH=$(GPU_DEPS)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
+
+gpu-deps: | packages
+	PYTHON=$(PYTHON) bash cmake/fill-gpu-deps.sh $(GPU_DEPS)
+
+# Builds against the torch of $(PYTHON), into a package of its own, and installs nothing.
+gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU here.")'
+	@test -d $(GPU_DEPS) || { echo 'Run `make gpu-deps` first, on a machine with a network.' >&2; exit 1; }
+	mkdir -p $(GPU_SITE)
+	tar -C python --exclude '*.so' --exclude __pycache__ -c wrapq | tar -C $(GPU_SITE) -x
+	$(GPU_ENV) cmake -S . -B build/gpu -DPython_EXECUTABLE=$$(command -v $(PYTHON)) \
+	  -DCMAKE_PREFIX_PATH=$(GPU_DEPS)/usr -DCMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE=$(GPU_SITE)/wrapq \
+	  -DWRAPQ_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DWRAPQ_PYTHON=ON -DWRAPQ_TESTS=ON \
+	  -DWRAPQ_ONNX=$$($(PYTHON) -c 'import importlib.util as u; print(bool(u.find_spec("onnx")))') \
+	  $$(command -v ninja >/dev/null && echo -G Ninja) $(GPU_CMAKE_FLAGS)
+	$(GPU_ENV) cmake --build build/gpu -j $(JOBS) --target wrapq_python wrapq_kernel_tests
+
+test-gpu: gpu
+	$(GPU_ENV) ctest --test-dir build/gpu --output-on-failure --no-tests=error -R wrapq_kernel_tests
+	$(GPU_ENV) $(PYTHON) -m pytest tests/gpu
+
+bench-gpu: gpu
+	$(GPU_ENV) $(PYTHON) benchmarks/gpu.py
 
 clean:
 	rm -rf build python/wrapq/*.so
