@@ -1,5 +1,6 @@
 #include "wrapq/observers/min_max.h"
 
+#include "core/known_range.h"
 #include "observers/checks.h"
 
 namespace wrapq {
@@ -15,7 +16,7 @@ MinMaxObserver::MinMaxObserver(const Spec& spec) : spec_(observers::with_granula
 }
 
 void MinMaxObserver::observe(const Tensor& x) {
-  if (x.numel() > 0) widen(slice_range(x.detach(), spec_));
+  if (x.numel() > 0) widen(KnownRange::of_slices(x, spec_));
 }
 
 void MinMaxObserver::widen(const Range& range) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros_like.h>
 
+#include "core/known_range.h"
 #include "observers/checks.h"
 #include "wrapq/core/error.h"
 
@@ -21,7 +22,7 @@ MovingAverageObserver::MovingAverageObserver(const Spec& spec)
 
 void MovingAverageObserver::observe(const Tensor& x) {
   if (x.numel() == 0) return;
-  const auto [low, high] = slice_range(x.detach(), spec_);
+  const auto [low, high] = KnownRange::of_slices(x, spec_);
   const auto empty = low.gt(high);
   blend({low.masked_fill(empty, 0), high.masked_fill(empty, 0)}, empty.logical_not().to(at::kFloat),
         momentum_);

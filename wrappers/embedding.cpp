@@ -42,11 +42,10 @@ Tensor QuantEmbeddingImpl::forward(const Tensor& ids, std::optional<at::ScalarTy
   if (!layer_.weight_site.rounds()) return layer_.output_site(at::embedding(weight(), ids).to(type));
 
   // Only the rows that are read become floats.
-  refresh_codes();
-  const Tensor values = layer_.weight_site.quantizer->dequantized_rows(ids.flatten().cpu(), type);
+  const Tensor values = current_codes()->dequantized_rows(ids.flatten().to(weight().device()), type);
   std::vector<int64_t> shape = ids.sizes().vec();
   shape.push_back(weight().size(1));
-  return layer_.output_site(values.view(shape).to(weight().device()));
+  return layer_.output_site(values.view(shape));
 }
 
 }  // namespace wrapq

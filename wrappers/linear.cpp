@@ -5,16 +5,31 @@
 #include <ATen/ops/linear.h>
 #include <torch/nn/modules/linear.h>
 
+#include "core/devices.h"
+#include "core/gpu_gemm.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/gemm.h"
 
 namespace wrapq {
 namespace {
 
-/// oneDNN wants uint8. Signed codes are the same numbers with the zero point moved by half the range.
-Scaling unsigned_scaling(const Quantizer& quantizer) {
-  const bool is_signed = quantizer.spec().format == "int8";
-  return {quantizer.scale(), is_signed ? quantizer.zero_point() + 128 : quantizer.zero_point()};
+struct InputCodes {
+  Tensor codes;
+  Scaling scaling;
+};
+
+/// oneDNN wants uint8, and cuBLAS int8. Both are the same numbers, with the zero point moved by half the
+/// range.
+InputCodes codes_for_gemm(const Tensor& x, const Quantizer& quantizer) {
+  const std::string& own = quantizer.spec().format;
+  const std::string format = !own.ends_with("int8") ? own : x.is_cpu() ? "uint8" : "int8";
+  Scaling scaling = quantizer.scaling();
+  if (format != own) scaling.zero_point = scaling.zero_point + (x.is_cpu() ? 128 : -128);
+  return {quantize_tensor(x, format, scaling.scale, scaling.zero_point), scaling};
+}
+
+bool is_static_e4m3(const Spec& spec) {
+  return !spec.dynamic && Format::named(spec.format).kind == Format::Kind::e4m3;
 }
 
 Tensor round_as_runtime(const Tensor& x, int64_t block) {
@@ -49,18 +64,15 @@ std::vector<Tensor> QuantLinearImpl::project(const Tensor& input,
   const Tensor x = apply_transform(first.input_site.transform, input);
   std::vector<Tensor> outputs;
   // Readers share one quantizer, but a skipped one has none.
-  Tensor codes;
+  InputCodes coded;
   Tensor rounded;
   Tensor unrounded;
   for (QuantLinearImpl* reader : readers) {
     const Site& site = reader->layer_.input_site;
     Tensor product;
-    if (reader->runs_on_integers(x)) {
-      if (!codes.defined()) {
-        const Scaling scaling = unsigned_scaling(*site.quantizer);
-        codes = quantize_tensor(x, "uint8", scaling.scale, scaling.zero_point);
-      }
-      product = reader->integer_product(codes, x.scalar_type());
+    if (reader->runs_on_codes(x)) {
+      if (!coded.codes.defined()) coded = codes_for_gemm(x, *site.quantizer);
+      product = reader->product_of_codes(coded.codes, coded.scaling, x.scalar_type());
     } else {
       Tensor& operand = site.quantizer ? rounded : unrounded;
       if (!operand.defined()) operand = site.pass(x);
@@ -71,24 +83,47 @@ std::vector<Tensor> QuantLinearImpl::project(const Tensor& input,
   return outputs;
 }
 
-bool QuantLinearImpl::runs_on_integers(const Tensor& x) const {
-  constexpr int64_t kWidestExactSum = (int64_t{1} << 31) / (255 * 128);
+bool QuantLinearImpl::runs_on_codes(const Tensor& x) const {
   if (!layer_.input_site.rounds() || !layer_.weight_site.rounds() || needs_plain_ops(x)) return false;
-  if (!x.is_cpu() || x.numel() == 0 || x.size(-1) > kWidestExactSum || !layer_.has_integer_operands())
-    return false;
-  const Spec& weights = layer_.weight_site.quantizer->spec();
-  return layer_.input_site.quantizer->spec().format.ends_with("int8") && weights.format.starts_with("int") &&
-         weights.is_symmetric() && has_exact_integer_gemm(layer_.bounds_codes() || weights.format != "int8");
+  return x.numel() > 0 && x.device() == weight().device() && (runs_on_integers(x) || runs_on_fp8(x));
 }
 
-Tensor QuantLinearImpl::integer_product(const Tensor& codes, at::ScalarType dtype) {
-  refresh_codes();
-  const Quantizer& quantizer = *layer_.weight_site.quantizer;
-  const Tensor packed =
-      cached(Form::packed_for_gemm, at::kChar, [&] { return pack_for_integer_gemm(quantizer.codes()); });
+bool QuantLinearImpl::runs_on_integers(const Tensor& x) const {
+  constexpr int64_t kWidestExactSum = (int64_t{1} << 31) / (255 * 128);
+  if (x.size(-1) > kWidestExactSum || !layer_.has_integer_operands()) return false;
+  const Spec& weights = layer_.weight_site.quantizer->spec();
+  if (!layer_.input_site.quantizer->spec().format.ends_with("int8") || !weights.format.starts_with("int") ||
+      !weights.is_symmetric()) {
+    return false;
+  }
+  return x.is_cpu() ? has_exact_integer_gemm(layer_.bounds_codes() || weights.format != "int8")
+                    : has_gpu_gemm(weight(), at::kChar);
+}
+
+bool QuantLinearImpl::runs_on_fp8(const Tensor& x) const {
+  const Spec& inputs = layer_.input_site.quantizer->spec();
+  const Spec& weights = layer_.weight_site.quantizer->spec();
+  const bool by_output = weights.granularity == Granularity::channel && weights.axis == 0;
+  return x.is_cuda() && is_static_e4m3(inputs) && is_static_e4m3(weights) &&
+         inputs.granularity == Granularity::tensor &&
+         (by_output || weights.granularity == Granularity::tensor) &&
+         has_gpu_gemm(weight(), at::kFloat8_e4m3fn);
+}
+
+Tensor QuantLinearImpl::product_of_codes(const Tensor& codes, const Scaling& input, at::ScalarType dtype) {
+  const auto weights = current_codes();
   const Tensor rows = codes.reshape({-1, codes.size(-1)});
-  const Tensor product = integer_linear(rows, unsigned_scaling(*layer_.input_site.quantizer), packed,
-                                        quantizer.scale(), layer_.corrected_bias());
+  const Tensor bias = layer_.corrected_bias();
+  Tensor product;
+  if (codes.is_cpu()) {
+    const auto pack = [&] { return pack_for_integer_gemm(weights->codes()); };
+    product =
+        integer_linear(rows, input, cached(Form::packed_for_gemm, at::kChar, pack), weights->scale(), bias);
+  } else {
+    const auto sum = [&] { return weights->codes().sum(1, /*keepdim=*/false, at::kInt); };
+    const Tensor sums = codes.is_floating_point() ? Tensor() : cached(Form::sums_of_codes, at::kInt, sum);
+    product = gpu_linear(rows, input, {weights->codes(), weights->scale(), sums}, bias, dtype);
+  }
   std::vector<int64_t> shape = codes.sizes().vec();
   shape.back() = weight().size(0);
   return product.view(shape).to(dtype);
@@ -110,24 +145,32 @@ Tensor QuantLinearImpl::float_product(const Tensor& x) {
 }
 
 Tensor QuantLinearImpl::product_in_parts(const Tensor& x) {
-  // A large model's head would not fit in memory as floats, and parts this size stay in cache.
-  constexpr int64_t kElementsInPart = 1 << 21;
-  const bool rounds = layer_.weight_site.rounds();
-  if (rounds) refresh_codes();
+  // A large model's head would not fit in memory as floats. A CPU's parts stay in cache, and a GPU's are few.
+  const int64_t elements_in_part = x.is_cpu() ? 1 << 21 : 1 << 26;
+  const auto codes = layer_.weight_site.rounds() ? current_codes() : nullptr;
   const int64_t outputs = weight().size(0);
-  const int64_t step = std::max<int64_t>(kElementsInPart / weight().size(1), 64);
-  std::vector<int64_t> shape = x.sizes().vec();
-  shape.back() = outputs;
-  const Tensor product = x.new_empty(shape);
-  for (int64_t first = 0; first < outputs; first += step) {
-    const int64_t end = std::min(first + step, outputs);
-    const Tensor part = rounds ? layer_.weight_site.quantizer->dequantized_rows(
-                                     at::arange(first, end, at::kLong), x.scalar_type())
-                               : weight().slice(0, first, end);
-    product.slice(-1, first, end).copy_(fast_linear(x, part.to(x.device(), x.scalar_type())));
+  const int64_t step = std::max<int64_t>(elements_in_part / weight().size(1), 64);
+  const auto product_with = [&](const Tensor& part) {
+    return fast_linear(x, part.to(x.device(), x.scalar_type()));
+  };
+  Tensor product;
+  if (step >= outputs) {
+    product = product_with(codes ? codes->dequantized(x.scalar_type()) : weight());
+  } else {
+    std::vector<int64_t> shape = x.sizes().vec();
+    shape.back() = outputs;
+    product = x.new_empty(shape);
+    for (int64_t first = 0; first < outputs; first += step) {
+      const int64_t end = std::min(first + step, outputs);
+      const Tensor part =
+          codes ? codes->dequantized_rows(at::arange(first, end, weight().options().dtype(at::kLong)),
+                                          x.scalar_type())
+                : weight().slice(0, first, end);
+      product.slice(-1, first, end).copy_(product_with(part));
+    }
   }
   const Tensor bias = effective_bias(x.scalar_type());
-  return bias.defined() ? product.add_(bias.to(x.device())) : product;
+  return bias.defined() ? product.add_(moved_to(bias, x.device())) : product;
 }
 
 }  // namespace wrapq

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/rms_norm.h>
 
+#include "core/devices.h"
 #include "wrapq/core/error.h"
 
 namespace wrapq {
@@ -16,7 +17,8 @@ QuantRMSNormImpl::QuantRMSNormImpl(Tensor weight, double epsilon)
 }
 
 Tensor QuantRMSNormImpl::forward(const Tensor& x) {
-  return output(at::rms_norm(x, weight_.sizes(), gain(weight_).to(x.device(), x.scalar_type()), epsilon_));
+  return output(
+      at::rms_norm(x, weight_.sizes(), moved_to(gain(weight_), x.device(), x.scalar_type()), epsilon_));
 }
 
 }  // namespace wrapq

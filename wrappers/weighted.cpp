@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include "core/devices.h"
 #include "wrapq/core/error.h"
 
 namespace wrapq {
@@ -35,25 +36,30 @@ bool WeightedWrapper::needs_plain_ops(const Tensor& x) const {
   return Tap::current() != nullptr || wants_gradient(x) || wants_gradient(weight()) || wants_gradient(bias());
 }
 
-void WeightedWrapper::refresh_codes() {
+std::shared_ptr<const Quantizer> WeightedWrapper::current_codes() {
   const std::lock_guard lock(caching_);
   const c10::InferenceMode ordinary_tensors(false);
   const c10::NoGradGuard no_gradients;
   layer_.refresh_codes();
+  const auto& quantizer = layer_.weight_site.quantizer;
+  const bool is_current = codes_revision_ == quantizer->revision() && codes_->has_codes();
+  if (!is_current || codes_->packed_codes().device() != weight().device()) {
+    codes_ = codes_on(weight().device(), quantizer);
+    codes_revision_ = quantizer->revision();
+  }
+  return codes_;
 }
 
 Tensor WeightedWrapper::effective_weight(at::ScalarType dtype) {
   const Site& site = layer_.weight_site;
-  if (site.rounds()) refresh_codes();
+  const auto codes = site.rounds() ? current_codes() : nullptr;
   const auto exact = [&] { return layer_.is_transformed() ? layer_.float_weight() : weight(); };
   // A rounded weight's values are its codes', so a tap is not made to wait for a transform.
   if (Tap::current() != nullptr) return site(site.rounds() ? weight() : exact()).to(dtype);
   const bool is_ready = weight().scalar_type() == dtype && !layer_.is_transformed();
   if (!site.rounds() && (is_ready || wants_gradient(weight()))) return exact().to(dtype);
 
-  const auto make = [&] {
-    return site.rounds() ? site.quantizer->dequantized(dtype).to(weight().device()) : exact().to(dtype);
-  };
+  const auto make = [&] { return codes ? codes->dequantized(dtype) : exact().to(dtype); };
   Tensor values = keeps_float_weight ? cached(Form::values, dtype, make) : make();
   if (!wants_gradient(weight())) return values;
   // The codes' values, with the gradient of plain rounding.

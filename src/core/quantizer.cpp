@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "core/known_range.h"
 #include "wrapq/core/error.h"
 
 namespace wrapq {
@@ -64,7 +65,8 @@ Tensor Quantizer::operator()(const Tensor& x) {
 void Quantizer::observe(const Tensor& x) {
   if (x.numel() == 0) return;
   const Tensor values = x.detach();
-  const Tensor peak = min_max(values).high;
+  const KnownRange known(values);
+  const Tensor& peak = known.range().high;
   // Where it costs no wait, refuse before the observer is spoilt.
   if (peak.is_cpu()) require_finite_peak(peak, name_);
   const std::lock_guard lock(observing_);
@@ -123,7 +125,11 @@ void Quantizer::set_scaling(Scaling scaling) {
 }
 
 void Quantizer::freeze() {
-  if (!spec_.dynamic && !scale().defined()) set_scaling(scaling_for(range(), spec_));
+  if (!spec_.dynamic && !scale().defined()) {
+    // On the host, wherever calibration ran: a model may be elsewhere, and reading them there costs no wait.
+    const Scaling found = scaling_for(range(), spec_);
+    set_scaling({found.scale.cpu(), found.zero_point.cpu()});
+  }
   frozen_ = true;
 }
 
@@ -140,10 +146,9 @@ Tensor Quantizer::quantize(const Tensor& x) const {
 void Quantizer::set_codes(const Tensor& codes) {
   const int64_t bits = packed_bits(Format::named(spec_.format));
   // Codes wait on the host, where a model larger than the GPU's memory fits.
-  const Tensor plain = codes.cpu().contiguous();
   scaling_ = {scale().cpu(), zero_point().cpu()};
   shape_ = codes.sizes().vec();
-  packed_ = bits > 0 ? pack_codes(plain, bits) : plain;
+  packed_ = (bits > 0 ? pack_codes(codes, bits) : codes.contiguous()).cpu();
   revision_ = next_revision();
 }
 

@@ -22,16 +22,34 @@ struct Layout {
   WRAPQ_PORTABLE int64_t slices() const { return scale_rows * groups_per_row(); }
 };
 
-/// Follows the slices along the elements. Only its constructor divides.
+/// What a `Cursor` divides by. A GPU has no integer division, and brings a quicker type of number.
+template <class Divisor>
+struct Divisors {
+  explicit Divisors(const Layout& layout)
+      : columns(layout.columns),
+        scale_rows(layout.scale_rows),
+        group(layout.group),
+        groups_per_row(layout.groups_per_row()) {}
+
+  Divisor columns;
+  Divisor scale_rows;
+  Divisor group;
+  int64_t groups_per_row;
+};
+
+/// Follows the slices along the elements. Only its constructors divide.
 class Cursor {
  public:
-  WRAPQ_PORTABLE Cursor(const Layout& layout, int64_t position)
-      : columns_(layout.columns),
-        group_(layout.group),
-        slices_(layout.slices()),
-        column_(position % columns_),
-        slice_(position / columns_ % layout.scale_rows * layout.groups_per_row() + column_ / group_),
-        run_(at_most(group_ - column_ % group_, columns_ - column_)) {}
+  Cursor(const Layout& layout, int64_t position) : Cursor(Divisors<int64_t>(layout), position) {}
+
+  template <class Divisor>
+  WRAPQ_PORTABLE Cursor(const Divisors<Divisor>& by, int64_t position)
+      : columns_(by.columns),
+        group_(by.group),
+        slices_(static_cast<int64_t>(by.scale_rows) * by.groups_per_row),
+        column_(position % by.columns),
+        slice_(position / by.columns % by.scale_rows * by.groups_per_row + column_ / by.group),
+        run_(at_most(group_ - column_ % by.group, columns_ - column_)) {}
 
   WRAPQ_PORTABLE int64_t slice() const { return slice_; }
   /// How many elements from here on are in this slice.

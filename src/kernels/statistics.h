@@ -15,6 +15,8 @@ WRAPQ_PORTABLE int32_t bin_of(float value) { return static_cast<int32_t>(bits_of
 /// Unlike those of floats, the minima of integers vectorize, keep NaN, and have atomics on a GPU.
 WRAPQ_PORTABLE int32_t ordered(int32_t bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
 
+WRAPQ_PORTABLE int32_t key_of(float value) { return ordered(static_cast<int32_t>(bits_of(value))); }
+
 inline constexpr int32_t kInfinityKey = kInfinityBits;
 inline constexpr int32_t kMinusInfinityKey = ~kInfinityKey;
 
@@ -29,7 +31,7 @@ struct Extremes {
 
   /// Mask values do reach `high`, but win only if they are alone, which `finished` sees.
   WRAPQ_PORTABLE void add(float value, float ceiling) {
-    const int32_t key = ordered(static_cast<int32_t>(bits_of(value)));
+    const int32_t key = key_of(value);
     // With a select in place of these bit operations, g++ does not vectorize the minimum.
     const int32_t is_mask = -static_cast<int32_t>(value <= ceiling);
     merge({(key & ~is_mask) | (INT32_MAX & is_mask), key});

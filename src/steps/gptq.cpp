@@ -2,7 +2,6 @@
 // minimizes
 //   |X Q' - Y|^2 + (Q - W) damping (Q - W)'
 // over rounded weights Q, where X comes from the model as rounded so far and Y from the float model.
-#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
@@ -13,7 +12,7 @@
 
 #include <set>
 
-#include "kernels/cpu/sweep.h"
+#include "core/ops/launch.h"
 #include "steps/choice.h"
 #include "wrapq/core/error.h"
 
@@ -21,6 +20,8 @@ namespace wrapq {
 namespace {
 
 constexpr int64_t kUngroupedBlock = 64;
+/// There a block costs its launches.
+constexpr int64_t kUngroupedGpuBlock = 128;
 constexpr int64_t kRowsAtOnce = 256;
 constexpr double kLeastDamping = 0.01;
 /// Making up for earlier layers overfits sooner than rounding does, so it is damped this many times more.
@@ -127,30 +128,25 @@ Tensor candidate_scales(const Tensor& block, const Spec& spec, const Target& tar
 /// Rounds one block, [columns, out], trying each row of `scales`. Returns the values and the scales it chose.
 std::pair<Tensor, Tensor> sweep_block(const Tensor& start, const Tensor& wanted, const Tensor& feedback,
                                       const Tensor& costs, const Scaling& scaling, const Spec& spec) {
-  // The sweep is sequential, and little work beside the products, so it stays on the host.
-  const std::array inputs{
-      start.cpu().contiguous(),         wanted.cpu().contiguous(),
-      feedback.cpu().contiguous(),      costs.cpu().contiguous(),
-      scaling.scale.cpu().contiguous(), scaling.zero_point.to(at::kCPU, at::kFloat).contiguous()};
-  const Tensor values = inputs[0].new_empty(start.sizes());
-  const Tensor chosen = inputs[0].new_empty({start.size(1)});
-  const kernels::cpu::Sweep job{.format = Format::named(spec.format),
-                                .columns = start.size(0),
-                                .outputs = start.size(1),
-                                .candidates = scaling.scale.size(0),
-                                .start = inputs[0].const_data_ptr<float>(),
-                                .wanted = inputs[1].const_data_ptr<float>(),
-                                .feedback = inputs[2].const_data_ptr<float>(),
-                                .costs = inputs[3].const_data_ptr<float>(),
-                                .scales = inputs[4].const_data_ptr<float>(),
-                                .zero_points = inputs[5].const_data_ptr<float>(),
-                                .values = values.mutable_data_ptr<float>(),
-                                .chosen = chosen.mutable_data_ptr<float>()};
-  constexpr int64_t kLanes = kernels::cpu::Sweep::kLanes;
-  at::parallel_for(0, (job.outputs + kLanes - 1) / kLanes, 1, [&](int64_t first, int64_t end) {
-    kernels::cpu::sweep(job, first * kLanes, std::min(end * kLanes, job.outputs));
-  });
-  return {values.to(start.device()), chosen.to(start.device())};
+  const std::array inputs{start.contiguous(),         wanted.contiguous(),
+                          feedback.contiguous(),      costs.contiguous(),
+                          scaling.scale.contiguous(), scaling.zero_point.to(at::kFloat).contiguous()};
+  const Tensor values = start.new_empty(start.sizes());
+  const Tensor chosen = start.new_empty({start.size(1)});
+  ops::launch_sweep({.format = Format::named(spec.format),
+                     .columns = start.size(0),
+                     .outputs = start.size(1),
+                     .candidates = scaling.scale.size(0),
+                     .start = inputs[0].const_data_ptr<float>(),
+                     .wanted = inputs[1].const_data_ptr<float>(),
+                     .feedback = inputs[2].const_data_ptr<float>(),
+                     .costs = inputs[3].const_data_ptr<float>(),
+                     .scales = inputs[4].const_data_ptr<float>(),
+                     .zero_points = inputs[5].const_data_ptr<float>(),
+                     .values = values.mutable_data_ptr<float>(),
+                     .chosen = chosen.mutable_data_ptr<float>()},
+                    start.device());
+  return {values, chosen};
 }
 
 /// `wanted` is [in, out], in the order of rounding. Returns [out, in] values, and updates searched scales.
@@ -159,7 +155,7 @@ Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& la
   const bool is_grouped = spec.granularity == Granularity::group;
   const bool searches =
       is_grouped && spec.is_symmetric() && !spec.format.starts_with("uint") && !spec.power_of_two;
-  const int64_t size = is_grouped ? spec.group_size : kUngroupedBlock;
+  const int64_t size = is_grouped ? spec.group_size : wanted.is_cpu() ? kUngroupedBlock : kUngroupedGpuBlock;
   const int64_t outputs = wanted.size(1);
   const Tensor order = factors.order.cpu();
   const Tensor values = wanted.new_empty(wanted.sizes());

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/devices.h"
 #include "wrapq/core/error.h"
 
 namespace wrapq {
@@ -80,12 +81,12 @@ RopeTables QuantRotaryEmbeddingImpl::compute(const Tensor& positions) const {
   } else if (positions.dim() == 3 && rows_.defined()) {
     // Of four rows, the first is the position in the text, which RoPE does not use.
     const Tensor grid = positions.size(0) == 4 ? positions.slice(0, 1) : positions.expand({3, -1, -1});
-    spread = grid.index_select(0, rows_.to(grid.device())).permute({1, 2, 0}).contiguous();
+    spread = grid.index_select(0, moved_to(rows_, grid.device())).permute({1, 2, 0}).contiguous();
   } else {
     fail("position_ids must be [batch, length]{}, and these have {} axes.",
          rows_.defined() ? " or [3 or 4, batch, length]" : "", positions.dim());
   }
-  const Tensor angles = spread.to(at::kFloat) * frequencies_.to(positions.device());
+  const Tensor angles = spread.to(at::kFloat) * moved_to(frequencies_, positions.device());
   if (amplitude_ == 1) return {angles.cos(), angles.sin()};
   return {angles.cos() * amplitude_, angles.sin() * amplitude_};
 }

@@ -12,6 +12,7 @@ class Linear;
 namespace wrapq {
 
 /// A Linear layer. Converted to 8-bit integers, it runs on integer GEMM wherever that is exact.
+/// On a GPU with FP8 GEMM, E4M3 runs on that.
 class WRAPQ_API QuantLinearImpl : public WeightedWrapper {
  public:
   explicit QuantLinearImpl(const torch::nn::Linear& linear);
@@ -26,8 +27,10 @@ class WRAPQ_API QuantLinearImpl : public WeightedWrapper {
   static std::vector<Tensor> project(const Tensor& input, std::initializer_list<QuantLinearImpl*> readers);
 
  private:
+  bool runs_on_codes(const Tensor& x) const;
   bool runs_on_integers(const Tensor& x) const;
-  Tensor integer_product(const Tensor& codes, at::ScalarType dtype);
+  bool runs_on_fp8(const Tensor& x) const;
+  Tensor product_of_codes(const Tensor& codes, const Scaling& input, at::ScalarType dtype);
   Tensor float_product(const Tensor& x);
   Tensor product_in_parts(const Tensor& x);
 };

@@ -22,7 +22,7 @@ class WRAPQ_API WeightedWrapper : public Wrapper {
 
  protected:
   /// The ways in which a weight is kept ready.
-  enum class Form : std::uint8_t { values, packed_for_gemm };
+  enum class Form : std::uint8_t { values, packed_for_gemm, sums_of_codes };
 
   /// Whether a call on `x` must be made of plain ops, for a tap or for gradients.
   bool needs_plain_ops(const Tensor& x) const;
@@ -33,8 +33,9 @@ class WRAPQ_API WeightedWrapper : public Wrapper {
   Tensor cached(Form form, at::ScalarType dtype, const std::function<Tensor()>& make);
 
   Layer layer_;
-  /// Brings the codes up to date, one thread at a time.
-  void refresh_codes();
+  /// Brings the codes up to date, one thread at a time. Returns their quantizer, or for a weight on a GPU a
+  /// copy that is kept there.
+  std::shared_ptr<const Quantizer> current_codes();
 
  private:
   struct CacheKey {
@@ -48,6 +49,8 @@ class WRAPQ_API WeightedWrapper : public Wrapper {
   std::mutex caching_;
   CacheKey key_;
   Tensor cache_;
+  std::shared_ptr<const Quantizer> codes_;
+  int64_t codes_revision_ = 0;
 };
 
 }  // namespace wrapq

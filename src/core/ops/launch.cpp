@@ -1,6 +1,8 @@
 #include "core/ops/launch.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 
 #include <vector>
 
@@ -109,6 +111,14 @@ void check_float_type(std::string_view op, std::string_view what, at::ScalarType
   fail("{}: {} must be float32, float16 or bfloat16, not {}. Use float32.", op, what, type_name(type));
 }
 
+bool can_use_gpu() {
+#ifdef WRAPQ_WITH_CUDA
+  return at::hasCUDA();
+#else
+  return false;
+#endif
+}
+
 void launch_rounding(const kernels::Rounding& job, at::Device device) {
   if (device.is_cuda()) return on_gpu(device, [&](auto stream) { cuda::round(job, stream); });
   for_elements(job.layout.size(), [&](int64_t begin, int64_t end) { cpu::round(job, begin, end); });
@@ -142,6 +152,19 @@ void launch_histogram(const Tensor& x, const Tensor& counts) {
   for (int64_t task = 1; task < tasks; ++task) {
     if (!partial[task - 1].empty()) cpu::move_counts(partial[task - 1].data(), total);
   }
+}
+
+void launch_sweep(const kernels::Sweep& job, at::Device device) {
+  if (device.is_cuda()) {
+    const Tensor room = at::empty({cuda::sweep_room(job)}, at::TensorOptions(device).dtype(at::kFloat));
+    return on_gpu(device, [&](auto stream) { cuda::sweep(job, room.mutable_data_ptr<float>(), stream); });
+  }
+  share_out(job.outputs, task_count(job.outputs + cpu::kSweepLanes - 1, cpu::kSweepLanes), cpu::kSweepLanes,
+            [&](int64_t /*task*/, int64_t begin, int64_t end) { cpu::sweep(job, begin, end); });
+}
+
+void launch_rescaling([[maybe_unused]] const kernels::Rescaling& job, at::Device device) {
+  on_gpu(device, [&](auto stream) { cuda::rescale(job, stream); });
 }
 
 void launch_pack(const Tensor& codes, const Tensor& packed, int bits) {

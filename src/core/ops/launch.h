@@ -18,10 +18,16 @@ inline std::string type_name(at::ScalarType type) { return std::string(c10::getD
 /// Throws unless `type` is float32, float16 or bfloat16. `what` names the argument.
 void check_float_type(std::string_view op, std::string_view what, at::ScalarType type);
 
+/// Whether there is a GPU, and this build has kernels for it.
+bool can_use_gpu();
+
 // All tensors are dense, on one device, and not empty.
 void launch_rounding(const kernels::Rounding& job, at::Device device);
 void launch_min_max(const Tensor& x, const kernels::Layout& layout, const Tensor& low, const Tensor& high);
 void launch_histogram(const Tensor& x, const Tensor& counts);
+void launch_sweep(const kernels::Sweep& job, at::Device device);
+/// Only for a GPU.
+void launch_rescaling(const kernels::Rescaling& job, at::Device device);
 void launch_pack(const Tensor& codes, const Tensor& packed, int bits);
 void launch_unpack(const Tensor& packed, const Tensor& codes, int bits);
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 #include <fmt/ranges.h>
 
+#include "core/devices.h"
 #include "core/ops/backend.h"
 #include "core/ops/launch.h"
 #include "core/ops/slicing.h"
@@ -110,10 +111,6 @@ Tensor checked_zero_point(const RoundingCall& call, const Tensor& zero_point, co
        call.op, call.format.name(), lowest, highest, index, data[index]);
 }
 
-Tensor moved_to(const Tensor& values, at::Device device) {
-  return values.device() == device ? values : values.to(device, values.scalar_type(), values.is_cpu());
-}
-
 Tensor rounding_result(const RoundingCall& call, const Tensor& x) {
   return at::empty_like(x, x.options().dtype(call.result_type));
 }
@@ -128,8 +125,12 @@ Tensor run_rounding(const RoundingCall& call, const Tensor& x, const Tensor& sca
   if (x.numel() == 0) return rounding_result(call, x);
 
   const Walk walk = walk_of(x, slicing);
-  scales = in_walk_order(moved_to(scales, x.device()), slicing, walk);
-  if (zeros.defined()) zeros = in_walk_order(moved_to(zeros, x.device()), slicing, walk);
+  // A lone scale reaches a GPU as an argument of the kernel, which spares two copies.
+  const bool stays_on_host = scales.is_cpu() && scales.numel() == 1 && (!zeros.defined() || zeros.is_cpu());
+  if (!stays_on_host) {
+    scales = in_walk_order(moved_to(scales, x.device()), slicing, walk);
+    if (zeros.defined()) zeros = in_walk_order(moved_to(zeros, x.device()), slicing, walk);
+  }
   Tensor result = rounding_result(call, walk.x);
   launch_rounding({call.operation,
                    call.format,
@@ -137,7 +138,8 @@ Tensor run_rounding(const RoundingCall& call, const Tensor& x, const Tensor& sca
                    source_of(walk.x),
                    {result.mutable_data_ptr(), kernel_type(result)},
                    scales.const_data_ptr<float>(),
-                   zeros.defined() ? zeros.const_data_ptr<int32_t>() : nullptr},
+                   zeros.defined() ? zeros.const_data_ptr<int32_t>() : nullptr,
+                   stays_on_host},
                   x.device());
   // The result has the strides that the shape function promises, also where groups forced another order.
   return slicing.group_size > 0 && x.stride(-1) != 1 ? rounding_result(call, x).copy_(result) : result;

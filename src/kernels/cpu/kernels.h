@@ -23,6 +23,11 @@ void histogram(Source x, int64_t* counts, int64_t begin, int64_t end);
 /// Adds one histogram to another, and leaves it at zero.
 void move_counts(int64_t* from, int64_t* to);
 
+/// How many outputs `sweep` takes at once.
+inline constexpr int64_t kSweepLanes = 64;
+/// `begin` and `end` count outputs.
+void sweep(const Sweep& job, int64_t begin, int64_t end);
+
 /// `begin` and `end` count codes, and `begin` starts a byte.
 void pack(const uint8_t* codes, uint8_t* packed, int bits, int64_t begin, int64_t end);
 void unpack(const uint8_t* packed, uint8_t* codes, int bits, bool is_signed, int64_t begin, int64_t end);

@@ -1,17 +1,13 @@
-#include "kernels/cpu/sweep.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <vector>
 
 #include "kernels/cpu/isa.h"
-#include "kernels/grids.h"
+#include "kernels/cpu/kernels.h"
 
 namespace wrapq::kernels::cpu {
 namespace {
-
-constexpr int64_t kSweepLanes = Sweep::kLanes;
 
 struct alignas(64) Lanes {
   float& operator[](int64_t lane) { return values[lane]; }

@@ -14,6 +14,12 @@ void min_max(Bounds bounds, Source x, const Layout& layout, void* stream);
 /// Adds to `counts`, [kBins].
 void histogram(Source x, int64_t size, int64_t* counts, void* stream);
 
+/// How many floats `sweep` needs to work in.
+inline int64_t sweep_room(const Sweep& job) { return (job.columns + 1) * job.candidates * job.outputs; }
+void sweep(const Sweep& job, float* room, void* stream);
+
+void rescale(const Rescaling& job, void* stream);
+
 /// `size` counts codes.
 void pack(const uint8_t* codes, uint8_t* packed, int bits, int64_t size, void* stream);
 void unpack(const uint8_t* packed, uint8_t* codes, int bits, bool is_signed, int64_t size, void* stream);
