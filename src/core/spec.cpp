@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/full_like.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
 #include <limits>
@@ -13,6 +14,9 @@ namespace wrapq {
 namespace {
 
 constexpr std::array<std::string_view, 4> kGranularityNames{"tensor", "channel", "token", "group"};
+
+/// Given a number or a host's scalar, a GPU would multiply by its reciprocal, and miss the last bit.
+Tensor divided(const Tensor& x, float divisor) { return x / at::scalar_tensor(divisor, x.options()); }
 
 Tensor usable_scale(const Tensor& exact, const Spec& spec) {
   using Limits = std::numeric_limits<float>;
@@ -83,10 +87,10 @@ Scaling scaling_for(const Range& range, const Spec& spec) {
   if (spec.is_symmetric()) {
     const int middle = format.is_integer() && !format.is_signed ? 1 << (format.bits - 1) : 0;
     const Tensor scale =
-        usable_scale(high.maximum(-low) / (format.highest() - static_cast<float>(middle)), spec);
+        usable_scale(divided(high.maximum(-low), format.highest() - static_cast<float>(middle)), spec);
     return {scale, at::full_like(scale, middle, at::kInt)};
   }
-  const Tensor scale = usable_scale((high - low) / (format.highest() - format.lowest()), spec);
+  const Tensor scale = usable_scale(divided(high - low, format.highest() - format.lowest()), spec);
   const Tensor zero_point =
       ((-low / scale).round() + format.lowest()).clamp(format.lowest(), format.highest());
   return {scale, zero_point.to(at::kInt)};
