@@ -7,6 +7,7 @@
 #include <array>
 #include <ranges>
 
+#include "core/devices.h"
 #include "wrapq/core/error.h"
 
 namespace wrapq {
@@ -23,7 +24,7 @@ bool is_narrow_integer(const Site& site) {
 
 Tensor sum_of_defined(const Tensor& own, const Tensor& added, at::Device device) {
   if (!added.defined()) return own;
-  return own.defined() ? own + added.to(device) : added.to(device);
+  return own.defined() ? own + moved_to(added, device) : moved_to(added, device);
 }
 
 /// What the weight, as it is now, makes of all that is subtracted from its input.
@@ -81,7 +82,8 @@ Layer::Layer(Kind kind, Tensor weight, Tensor bias)
 }
 
 Tensor Layer::float_weight(std::optional<at::Device> device) const {
-  Tensor values = absorb_transform(input_transform, weight.to(device.value_or(weight.device()), at::kFloat));
+  Tensor values =
+      absorb_transform(input_transform, weight.to(device.value_or(weight.device())).to(at::kFloat));
   return transform_rows(output_transform, values);
 }
 
@@ -129,8 +131,8 @@ bool Layer::has_integer_bias() const {
 
 Tensor Layer::bias_scale() const {
   if (!has_integer_bias() || !weight_site.rounds()) return {};
-  const Tensor scale = weight_site.quantizer->scale().flatten().to(bias.device());
-  return scale.repeat(bias.numel() / scale.numel()) * input_site.quantizer->scale().to(bias.device());
+  const Tensor scale = moved_to(weight_site.quantizer->scale().flatten(), bias.device());
+  return scale.repeat(bias.numel() / scale.numel()) * moved_to(input_site.quantizer->scale(), bias.device());
 }
 
 int64_t Layer::runtime_input_block() const {
@@ -197,19 +199,19 @@ void Layer::refresh_codes() {
 }
 
 Tensor Layer::fingerprint() const {
-  constexpr int64_t kRowsAtOnce = 256;
+  // Each device sums in its own order, so a weight that has moved is judged where it was before.
+  const at::Device device = rounded_fingerprint_.defined() ? rounded_fingerprint_.device() : weight.device();
+  const int64_t step = device.is_cpu() ? 256 : 8192;
   const Tensor matrix = weight.detach().flatten(1);
-  const Tensor ramp = at::linspace(1, 2, matrix.size(1), matrix.options().dtype(at::kFloat));
+  const Tensor ramp = at::linspace(1, 2, matrix.size(1), at::TensorOptions(device).dtype(at::kFloat));
   constexpr std::array kPassedThrough{at::kFloat, at::kHalf, at::kBFloat16};
-  const Tensor sums = ramp.new_empty({std::ssize(kPassedThrough), matrix.size(0)});
-  for (int64_t row = 0; row < matrix.size(0); row += kRowsAtOnce) {
-    const Tensor part = matrix.slice(0, row, row + kRowsAtOnce);
+  Tensor sums = ramp.new_empty({std::ssize(kPassedThrough), matrix.size(0)});
+  for (int64_t row = 0; row < matrix.size(0); row += step) {
+    const Tensor part = matrix.slice(0, row, row + step).to(device);
     for (int64_t i = 0; i < sums.size(0); ++i)
-      sums[i]
-          .slice(0, row, row + kRowsAtOnce)
-          .copy_(part.to(kPassedThrough[i]).to(at::kFloat).mul(ramp).sum(1));
+      sums[i].slice(0, row, row + step).copy_(part.to(kPassedThrough[i]).to(at::kFloat).mul(ramp).sum(1));
   }
-  return sums.cpu();
+  return sums;
 }
 
 }  // namespace wrapq
