@@ -1,4 +1,3 @@
-#include <ATen/Context.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
@@ -7,6 +6,7 @@
 
 #include "core/digest.h"
 #include "core/fitting.h"
+#include "core/ops/launch.h"
 #include "core/samples.h"
 #include "core/stages.h"
 #include "core/state.h"
@@ -96,7 +96,7 @@ at::Device device_for(Model& model, const CalibrateOptions& options) {
   const std::vector<Layer*> layers = model.layers();
   const at::Device own = layers.empty() ? at::kCPU : layers.front()->weight.device();
   if (!model.is_sequential()) return own;
-  return options.device.value_or(own.is_cpu() && at::getNumGPUs() > 0 ? at::Device(at::kCUDA) : own);
+  return options.device.value_or(own.is_cpu() && ops::can_use_gpu() ? at::Device(at::kCUDA) : own);
 }
 
 /// The part of calibration that needs all batches at hand: steps, or a share for each process.
