@@ -7,6 +7,7 @@
 
 #include <cmath>
 
+#include "core/devices.h"
 #include "core/rows.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/gemm.h"
@@ -243,7 +244,7 @@ Tensor GroupFit::rounded(Layer& layer) {
     layer.observe_weight(values);
     set_rounded(layer, values, scaling_for(quantizer.range(), quantizer.spec()));
   }
-  return quantizer.dequantized().to(weight_.device());
+  return codes_on(weight_.device(), layer.weight_site.quantizer)->dequantized();
 }
 
 void GroupFit::set_rounded(Layer& layer, const Tensor& values, const Scaling& scaling) {

@@ -4,6 +4,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/linalg_vector_norm.h>
 
+#include "core/devices.h"
 #include "core/rows.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/pipeline.h"
@@ -47,10 +48,11 @@ void StandIns::update(const Tensor& weight, bool rounded) {
                    on_device(layer.float_bias(), weight.device())};
     first += layer.weight.size(0);
     const Quantizer* quantizer = layer.weight_site.quantizer.get();
-    entry.rounded = !rounded || quantizer == nullptr || !quantizer->has_codes()
-                        ? entry.exact
-                        : Layer::StandIn{quantizer->dequantized().to(weight.device()),
-                                         on_device(layer.corrected_bias(), weight.device())};
+    entry.rounded =
+        !rounded || quantizer == nullptr || !quantizer->has_codes()
+            ? entry.exact
+            : Layer::StandIn{codes_on(weight.device(), layer.weight_site.quantizer)->dequantized(),
+                             on_device(layer.corrected_bias(), weight.device())};
   }
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <c10/core/GradMode.h>
 
+#include "core/devices.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/gemm.h"
 #include "wrapq/core/site.h"
@@ -23,7 +24,7 @@ Tensor mix_channels(const Tensor& x, const Tensor& matrix, int64_t stride) {
 Tensor apply_transform(const Transform& transform, const Tensor& x) {
   Tensor y = x;
   for (const ChannelOp& op : transform) {
-    const Tensor values = op.values.to(x.device(), x.scalar_type());
+    const Tensor values = moved_to(op.values, x.device(), x.scalar_type());
     switch (op.kind) {
       case ChannelOp::Kind::divide:
         y = y / values;
@@ -45,7 +46,7 @@ Tensor apply_transform(const Transform& transform, const Tensor& x) {
 Tensor transform_rows(const Transform& transform, const Tensor& weight) {
   Tensor result = weight;
   for (const ChannelOp& op : transform) {
-    const Tensor values = op.values.to(weight.device());
+    const Tensor values = moved_to(op.values, weight.device());
     result = op.kind == ChannelOp::Kind::mix
                  ? values.t()
                        .matmul(result.reshape({-1, values.size(0), op.stride * weight.size(1)}))
@@ -58,7 +59,7 @@ Tensor transform_rows(const Transform& transform, const Tensor& weight) {
 Tensor absorb_transform(const Transform& transform, const Tensor& weight) {
   Tensor result = weight;
   for (const ChannelOp& op : transform) {
-    if (op.kind == ChannelOp::Kind::divide) result = result * op.values.to(weight.device());
+    if (op.kind == ChannelOp::Kind::divide) result = result * moved_to(op.values, weight.device());
     if (op.kind == ChannelOp::Kind::mix) result = apply_transform({op}, result);
   }
   return result;
