@@ -104,8 +104,7 @@ gpu:
 	$(GPU_ENV) cmake -S . -B build/gpu -DPython_EXECUTABLE=$$(command -v $(PYTHON)) \
 	  -DCMAKE_PREFIX_PATH=$(GPU_DEPS)/usr -DCMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE=$(GPU_SITE)/wrapq \
 	  -DWRAPQ_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DWRAPQ_PYTHON=ON -DWRAPQ_TESTS=ON \
-	  -DWRAPQ_ONNX=$$($(PYTHON) -c 'import importlib.util as u; print(bool(u.find_spec("onnx")))') \
-	  $$(command -v ninja >/dev/null && echo -G Ninja) $(GPU_CMAKE_FLAGS)
+	  -DWRAPQ_ONNX_DIR=$(GPU_DEPS)/onnx $$(command -v ninja >/dev/null && echo -G Ninja) $(GPU_CMAKE_FLAGS)
 	$(GPU_ENV) cmake --build build/gpu -j $(JOBS) --target wrapq_python wrapq_kernel_tests
 
 test-gpu: gpu

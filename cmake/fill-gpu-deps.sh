@@ -15,7 +15,11 @@ for library in /usr/lib/*/libproto{buf,buf-lite,c}.so.+([0-9]); do
   cp "$library" "$folder/lib"
   ln -s "../../lib/$name" "$folder/usr/lib/${name%.*}"
 done
+
+install() { "$PYTHON" -m pip install --quiet --disable-pip-version-check --no-compile --target "$@"; }
 # Pure Python, so the other machine may have another version.
-"$PYTHON" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --no-compile \
-  --target "$folder/python" pytest
+install "$folder/python" pytest
+install "$folder/wheel" --no-deps onnx
+(cd "$folder/wheel" && find onnx -regex '.*[.]\(h\|cc\|proto\|in\)' -exec cp --parents -t .. {} +)
+rm -r "$folder/wheel"
 du -sh "$folder"

@@ -138,8 +138,7 @@ def test_the_export_does_not_depend_on_the_device(
 
 
 def test_the_command_over_nccl(checkpoint: Path, tmp_path: Path) -> None:
-    for module in ("onnx", "rich"):
-        pytest.importorskip(module)
+    pytest.importorskip("rich")
     ranks = min(torch.cuda.device_count(), 2)
     launch = [
         sys.executable,
