@@ -7,6 +7,7 @@
 
 #include <cmath>
 
+#include "core/devices.h"
 #include "core/rows.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/gemm.h"
@@ -249,7 +250,7 @@ Tensor GroupFit::rounded(Layer& layer) {
     layer.observe_weight(values);
     set_rounded(layer, values, scaling_for(quantizer.range(), quantizer.spec()));
   }
-  return quantizer.dequantized().to(weight_.device()).flatten(1);
+  return codes_on(weight_.device(), layer.weight_site.quantizer)->dequantized().flatten(1);
 }
 
 void GroupFit::set_rounded(Layer& layer, const Tensor& values, const Scaling& scaling) {

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <c10/core/GradMode.h>
 
+#include "core/devices.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/gemm.h"
 #include "wrapq/core/site.h"
@@ -29,7 +30,7 @@ Tensor times_inputs(const Tensor& weight, const Tensor& factor) {
 Tensor apply_transform(const Transform& transform, const Tensor& x) {
   Tensor y = x;
   for (const ChannelOp& op : transform) {
-    const Tensor values = op.values.to(x.device(), x.scalar_type());
+    const Tensor values = moved_to(op.values, x.device(), x.scalar_type());
     switch (op.kind) {
       case ChannelOp::Kind::divide:
         y = y / values;
@@ -51,7 +52,7 @@ Tensor apply_transform(const Transform& transform, const Tensor& x) {
 Tensor transform_rows(const Transform& transform, const Tensor& weight) {
   Tensor result = weight;
   for (const ChannelOp& op : transform) {
-    const Tensor values = op.values.to(weight.device());
+    const Tensor values = moved_to(op.values, weight.device());
     result = op.kind == ChannelOp::Kind::mix
                  ? values.t()
                        .matmul(result.reshape({-1, values.size(0), op.stride * weight.size(1)}))
@@ -64,7 +65,7 @@ Tensor transform_rows(const Transform& transform, const Tensor& weight) {
 Tensor absorb_transform(const Transform& transform, const Tensor& weight) {
   Tensor result = weight;
   for (const ChannelOp& op : transform) {
-    if (op.kind == ChannelOp::Kind::divide) result = times_inputs(result, op.values.to(weight.device()));
+    if (op.kind == ChannelOp::Kind::divide) result = times_inputs(result, moved_to(op.values, weight.device()));
     if (op.kind == ChannelOp::Kind::mix) result = apply_transform({op}, result);
   }
   return result;
