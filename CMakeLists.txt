@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(wrapq VERSION 0.1.0 LANGUAGES CXX)
 
 option(WRAPQ_ONNX "Read and write ONNX, which needs Protobuf" ON)
@@ -20,7 +20,7 @@ add_subdirectory(src/kernels)
 
 add_library(wrapq SHARED)
 add_library(wrapq::wrapq ALIAS wrapq)
-target_compile_features(wrapq PUBLIC cxx_std_20)
+target_compile_features(wrapq PUBLIC cxx_std_23)
 target_include_directories(wrapq PUBLIC include)
 target_link_libraries(wrapq PUBLIC wrapq_libtorch PRIVATE wrapq_format wrapq_kernels)
 target_link_options(wrapq PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

@@ -2,9 +2,10 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 MODEL ?= HuggingFaceTB/SmolLM2-135M
-# Debian's default, 14, lacks parts of C++20.
-CLANG_TIDY ?= clang-tidy-19
-TIDY_OPENMP ?= libomp-19-dev
+# Debian's default, 14, cannot read C++23.
+CLANG_FORMAT ?= clang-format-22
+CLANG_TIDY ?= clang-tidy-22
+TIDY_OPENMP ?= libomp-22-dev
 # A regular expression. The default leaves out only CUDA and generated code.
 TIDY_FILES ?= ^(?!.*onnx[_-]proto).*[.](cpp|cxx)$$
 
@@ -15,7 +16,8 @@ CONFIGURE := cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
 CXX_FILES = $(shell find benchmarks examples include observers python src tests wrappers \
   -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-BUILD_PACKAGES := g++ cmake ninja-build ccache libeigen3-dev nlohmann-json3-dev libprotobuf-dev \
+# GCC 16 and CMake 4.4 must be on the PATH. Debian's older g++ serves nvcc.
+BUILD_PACKAGES := g++ ninja-build ccache libeigen3-dev nlohmann-json3-dev libprotobuf-dev \
   protobuf-compiler libgtest-dev libgmock-dev libbenchmark-dev python3-venv python3-dev
 
 # Paths under this folder are hashed as relative ones, so another clone finds this one's results.
@@ -52,8 +54,8 @@ test: all
 	$(BIN)/pytest
 
 lint: .venv/installed
-	@bash cmake/install-packages.sh clang-format
-	@clang-format --dry-run --Werror $(CXX_FILES)
+	@bash cmake/install-packages.sh $(CLANG_FORMAT)
+	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -70,8 +72,8 @@ tidy: .venv/installed | packages
 	  '$(TIDY_FILES)'
 
 format: .venv/installed
-	@bash cmake/install-packages.sh clang-format
-	@clang-format -i $(CXX_FILES)
+	@bash cmake/install-packages.sh $(CLANG_FORMAT)
+	@$(CLANG_FORMAT) -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
@@ -103,7 +105,7 @@ gpu:
 	tar -C python --exclude '*.so' --exclude __pycache__ -c wrapq | tar -C $(GPU_SITE) -x
 	$(GPU_ENV) cmake -S . -B build/gpu -DPython_EXECUTABLE=$$(command -v $(PYTHON)) \
 	  -DCMAKE_PREFIX_PATH=$(GPU_DEPS)/usr -DCMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE=$(GPU_SITE)/wrapq \
-	  -DWRAPQ_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DWRAPQ_PYTHON=ON -DWRAPQ_TESTS=ON \
+	  -DWRAPQ_LEAST_GCC=13 -DWRAPQ_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DWRAPQ_PYTHON=ON -DWRAPQ_TESTS=ON \
 	  -DWRAPQ_ONNX_DIR=$(GPU_DEPS)/onnx $$(command -v ninja >/dev/null && echo -G Ninja) $(GPU_CMAKE_FLAGS)
 	$(GPU_ENV) cmake --build build/gpu -j $(JOBS) --target wrapq_python wrapq_kernel_tests
 

@@ -71,8 +71,7 @@ void add_rounding(const std::string& name, Operation operation, const char* form
       operation == Operation::dequantize ? Operation::quantize : Operation::fake_quantize;
   const Rounding make_input = job(to_input, {normal.data(), Type::float32}, {typed.data(), from});
   const Rounding timed = job(operation, {typed.data(), from}, {output.data(), to});
-  add(
-      name, [=] { cpu::round(timed, 0, kSize); }, [=] { cpu::round(make_input, 0, kSize); });
+  add(name, [=] { cpu::round(timed, 0, kSize); }, [=] { cpu::round(make_input, 0, kSize); });
 }
 
 void add_min_max(const std::string& name, const Layout& layout) {

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from wrapq.timing import interleaved
 from torch import Tensor
 
 import wrapq
+from wrapq.timing import interleaved
 
 Ways = dict[str, Callable[[], object]]
 

@@ -4,9 +4,9 @@ import argparse
 
 import torch
 import transformers
-from wrapq.timing import interleaved
 
 import wrapq
+from wrapq.timing import interleaved
 
 LENGTH = 512
 

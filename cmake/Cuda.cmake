@@ -16,9 +16,13 @@ if(WRAPQ_CUDA)
   if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80)
   endif()
+  # nvcc 13 takes neither GCC 16 nor C++23, so the headers that kernels include stay C++20.
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 16 AND NOT DEFINED ENV{CUDAHOSTCXX})
+    find_program(CMAKE_CUDA_HOST_COMPILER NAMES g++-15 g++-14 g++-13 g++-12 REQUIRED)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)
-  # Debian 12's CMake does not know this flag.
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  # The older compiler's libstdc++ must not be linked in place of the newer one's.
+  list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX "/gcc/")
   find_package(CUDAToolkit REQUIRED)
 endif()

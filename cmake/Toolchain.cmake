@@ -4,7 +4,15 @@ include_guard(GLOBAL)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+# A rented GPU machine comes with the compiler that its nvcc takes, so `make gpu` lowers this.
+set(WRAPQ_LEAST_GCC 16 CACHE STRING "The oldest GCC to accept")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS WRAPQ_LEAST_GCC)
+  message(FATAL_ERROR "wrapq needs GCC ${WRAPQ_LEAST_GCC}, and ${CMAKE_CXX_COMPILER} is "
+    "${CMAKE_CXX_COMPILER_VERSION}. Set CXX to a newer one.")
+endif()
+set(CMAKE_CXX_STANDARD 23)
+# There are no modules, and a scan for them would preprocess every file twice.
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)

@@ -82,8 +82,7 @@ void bind_pipeline(py::module_& module) {
   module.def(
       "convert", [](Model& model, const MaybeProgress& progress) { convert(model, interruptible(progress)); },
       "model"_a, "progress"_a, Work());
-  module.def(
-      "quantizers", [](Model& model) { return quantizers(model); }, "model"_a);
+  module.def("quantizers", [](Model& model) { return quantizers(model); }, "model"_a);
   module.def("needs_data", &needs_data, "model"_a);
   using Path = const std::filesystem::path&;
   module.def(

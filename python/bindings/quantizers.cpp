@@ -231,13 +231,13 @@ void bind_transforms(py::module_& module) {
 
 /// Python gets a copy, since the list's entries move as steps add to it.
 template <class Owner>
-void bind_transform(py::class_<Owner>& owner, const char* name, Transform Owner::*field) {
+void bind_transform(py::class_<Owner>& owner, const char* name, Transform Owner::* field) {
   owner.def_property(
       name, [field](const Owner& self) { return self.*field; },
       [field](Owner& self, Transform transform) { self.*field = std::move(transform); });
 }
 
-void bind_added_bias(py::class_<Layer>& layer, const char* name, Tensor Layer::*field) {
+void bind_added_bias(py::class_<Layer>& layer, const char* name, Tensor Layer::* field) {
   layer.def_property(
       name, [field](const Layer& self) { return or_none(self.*field); },
       [field, name](Layer& self, const MaybeTensor& values) {

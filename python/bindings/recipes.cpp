@@ -77,8 +77,7 @@ py::class_<Value> value_class(py::module_& module, const char* name, const char*
              return py::isinstance<Value>(other) && self == other.cast<const Value&>();
            })
       .def("__copy__", [](const Value& self) { return self; })
-      .def(
-          "__deepcopy__", [](const Value& self, const py::object&) { return self; }, "memo"_a);
+      .def("__deepcopy__", [](const Value& self, const py::object&) { return self; }, "memo"_a);
   return bound;
 }
 
@@ -100,8 +99,8 @@ void bind_format(py::module_& module) {
 
 Spec make_spec(const std::string& format, std::optional<Granularity> granularity, std::optional<int64_t> axis,
                int64_t group_size, std::optional<bool> symmetric, bool dynamic, bool power_of_two,
-               const ObserverArgument& observer,
-               const std::optional<std::map<std::string, double>>& options, bool float16_scale) {
+               const ObserverArgument& observer, const std::optional<std::map<std::string, double>>& options,
+               bool float16_scale) {
   Spec spec{format, granularity, axis, group_size, symmetric, dynamic, power_of_two, observer_name(observer)};
   if (options) spec.observer_options = *options;
   spec.float16_scale = float16_scale;
@@ -113,7 +112,8 @@ void bind_spec(py::module_& module) {
   value_class<Spec>(module, "Spec", "How one tensor is rounded. What is None is chosen for that tensor.")
       .def(py::init(&make_spec), "format"_a = "int8", py::kw_only(), "granularity"_a = py::none(),
            "axis"_a = py::none(), "group_size"_a = 0, "symmetric"_a = py::none(), "dynamic"_a = false,
-           "power_of_two"_a = false, "observer"_a = "minmax", "observer_options"_a = py::none(), "float16_scale"_a = false)
+           "power_of_two"_a = false, "observer"_a = "minmax", "observer_options"_a = py::none(),
+           "float16_scale"_a = false)
       .def_readwrite("format", &Spec::format)
       .def_readwrite("granularity", &Spec::granularity)
       .def_readwrite("axis", &Spec::axis)
@@ -147,7 +147,8 @@ void bind_target(py::module_& module) {
 Recipe make_recipe(const std::string& preset, const std::string& target, std::optional<Placement> placement,
                    const SpecField& weights, const SpecField& tables, const SpecField& inputs,
                    const SpecField& activations, const SpecField& kv_cache, const std::optional<Steps>& steps,
-                   const std::optional<Names>& skip, const std::optional<Overrides>& overrides, int64_t step_samples) {
+                   const std::optional<Names>& skip, const std::optional<Overrides>& overrides,
+                   int64_t step_samples) {
   Recipe recipe(preset, target);
   if (placement) recipe.placement = *placement;
   assign_spec(recipe.weights, weights);

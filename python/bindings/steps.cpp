@@ -123,8 +123,7 @@ void bind_notes(py::module_& module) {
         return fmt::format("StepNote('{}', '{}', {}, '{}', {:.4g}, {:.4g})", self.step, self.place,
                            self.applied ? "True" : "False", self.detail, self.error_before, self.error_after);
       });
-  module.def(
-      "step_notes", [](Model& model) { return step_notes(model); }, "model"_a);
+  module.def("step_notes", [](Model& model) { return step_notes(model); }, "model"_a);
   module.def("summarize_steps", &summarize_steps, "notes"_a);
 }
 
@@ -202,10 +201,8 @@ void bind_group_fit(py::module_& module) {
   };
   py::classh<LentGroupFit>(module, "GroupFit",
                            "One group as steps see it. Its errors are measured on rows that were not fitted.")
-      .def_property_readonly("group",
-                             [](Self self) {
-                               return HeldGroup{self.get().group(), python_model(self.get().model())};
-                             })
+      .def_property_readonly(
+          "group", [](Self self) { return HeldGroup{self.get().group(), python_model(self.get().model())}; })
       .def_property_readonly("recipe", [](Self self) { return self.get().recipe(); })
       .def_property_readonly("statistics", [](Self self) { return self.get().statistics(); })
       .def_property_readonly("weight", [](Self self) { return self.get().weight(); })

@@ -44,7 +44,9 @@ def shelled_copy(model: nn.Module | hub.Source, verb: str) -> nn.Module:
         return model.float_copy()
     require_module(model)
     kind = type(model).__name__
-    if isinstance(model, OnnxModel) or any(shell.native.prepared for shell in outermost_shells(model).values()):
+    if isinstance(model, OnnxModel) or any(
+        shell.native.prepared for shell in outermost_shells(model).values()
+    ):
         raise _C.Error(f"{verb}: this {kind} is already prepared. Give the float model instead.")
     shelled = _place_shells(copy.deepcopy(model))
     if not outermost_shells(shelled):

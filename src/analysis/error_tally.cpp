@@ -120,9 +120,8 @@ void ErrorTally::add_rows(const Tensor& expected, const Tensor& actual, const st
   });
   for (const auto& chunk : chunks) sums_.add(chunk);
 
-  sample_.add(places, [&](int64_t place) {
-    return Comparison::Point{x[offset_of(place)], y[offset_of(place)]};
-  });
+  sample_.add(places,
+              [&](int64_t place) { return Comparison::Point{x[offset_of(place)], y[offset_of(place)]}; });
 }
 
 void ErrorTally::add(const Tensor& expected, const Tensor& actual, const Tensor& real) {

@@ -131,9 +131,7 @@ class Measurement {
   }
 
   std::vector<Verdict::TensorError> errors_on_first_sample() {
-    if (text_ == nullptr)
-      return tensor_errors(
-          model_, [&] { model_.run(first_); }, padding_of(first_));
+    if (text_ == nullptr) return tensor_errors(model_, [&] { model_.run(first_); }, padding_of(first_));
     // Under a tap, the embedding and the head would each become floats as a whole.
     QuantTextModelImpl& text = text_->text();
     TextInputs inputs = TextInputs::from_batch(model_.shortened(first_));

@@ -43,7 +43,8 @@ void keep_for_verdict(Preparation& preparation, const Batch& batch) {
 }
 
 /// `count` batches came before these.
-void observe_batches(Model& model, const BatchSource& data, int64_t count, int64_t total, const Progress& progress) {
+void observe_batches(Model& model, const BatchSource& data, int64_t count, int64_t total,
+                     const Progress& progress) {
   const auto watching = observing_quantizers(model);
   while (const std::optional<Batch> batch = data()) {
     for_batch(count, [&] {
@@ -156,7 +157,8 @@ void calibrate_at_once(Model& model, std::vector<Batch> batches, Portions& rest,
       if (fitting && model.is_sequential()) {
         observe_by_layer(model, own, before, device, progress);
       } else {
-        observe_batches(model, batch_source(own), before, rest.has_more() ? 0 : before + std::ssize(own), progress);
+        observe_batches(model, batch_source(own), before, rest.has_more() ? 0 : before + std::ssize(own),
+                        progress);
       }
       before += std::ssize(own);
       batches.clear();

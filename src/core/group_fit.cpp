@@ -81,7 +81,8 @@ GroupFit::GroupFit(Model& model, const Group& group, RowSource fitted, const Row
   std::vector<Tensor> weights;
   std::vector<Tensor> biases;
   for (const Layer* layer : group.layers) {
-    weights.push_back(layer->stand_in ? layer->stand_in->weight : layer->float_weight().detach().to(device).flatten(1));
+    weights.push_back(layer->stand_in ? layer->stand_in->weight
+                                      : layer->float_weight().detach().to(device).flatten(1));
     const Tensor bias = layer->float_bias();
     biases.push_back(bias.defined() ? bias.detach().to(device)
                                     : weights.back().new_zeros({weights.back().size(0)}));

@@ -105,7 +105,8 @@ Tensor Layer::corrected_bias() const {
 bool Layer::can_divide_outputs() const {
   if (!weight_site.quantizer) return true;
   const Spec& spec = weight_site.quantizer->spec();
-  return !spec.power_of_two && !spec.float16_scale && spec.granularity != Granularity::tensor && spec.axis.value_or(0) == 0;
+  return !spec.power_of_two && !spec.float16_scale && spec.granularity != Granularity::tensor &&
+         spec.axis.value_or(0) == 0;
 }
 
 void Layer::divide_outputs(const Tensor& factor) {
@@ -131,8 +132,8 @@ bool Layer::bounds_codes() const {
 }
 
 bool Layer::has_integer_bias() const {
-  return target != nullptr && target->integer_convolution_output && kind != Kind::linear && (bias.defined() || bias_correction.defined()) &&
-         has_integer_operands() && input_site.rounds();
+  return target != nullptr && target->integer_convolution_output && kind != Kind::linear &&
+         (bias.defined() || bias_correction.defined()) && has_integer_operands() && input_site.rounds();
 }
 
 Tensor Layer::bias_scale() const {
@@ -174,7 +175,8 @@ void Layer::observe_weight(const Tensor& values) {
   if (has_integer_bias()) {
     std::vector<int64_t> shape(values.dim(), 1);
     shape[weight_site.channel_axis] = values.size(weight_site.channel_axis);
-    const Tensor largest = corrected_bias().detach().abs().view({-1, shape[weight_site.channel_axis]}).amax(0);
+    const Tensor largest =
+        corrected_bias().detach().abs().view({-1, shape[weight_site.channel_axis]}).amax(0);
     quantizer.cover(
         (largest * (highest / kBiasRoom / input_site.quantizer->scale().item<double>())).view(shape));
   }

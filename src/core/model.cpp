@@ -26,7 +26,8 @@ class InputCapture : public Tap {
     const auto found = indices_.find(&site);
     if (found == indices_.end() || found->second >= end || x.numel() == 0) return x;
     const Layer& reader = *readers_.at(found->second);
-    const Tensor rows = input_rows(reader, x, reader.kind == Layer::Kind::linear ? stream_.most_rows : stream_.most_patches);
+    const Tensor rows =
+        input_rows(reader, x, reader.kind == Layer::Kind::linear ? stream_.most_rows : stream_.most_patches);
     if (!rows.defined()) return x;
     Tensor& kept = inputs[found->second];
     kept = kept.defined() ? at::cat({kept, rows}) : rows;
@@ -106,7 +107,8 @@ class WholeModelStream : public Stream {
 
 /// Whether the layer is a convolution that multiplies each patch by one matrix, with a scale a row at most.
 bool is_one_product(const Layer& layer) {
-  if (layer.kind != Layer::Kind::convolution || layer.window.groups != 1 || !layer.weight_site.quantizer) return false;
+  if (layer.kind != Layer::Kind::convolution || layer.window.groups != 1 || !layer.weight_site.quantizer)
+    return false;
   const Spec& spec = layer.weight_site.quantizer->spec();
   return spec.granularity == Granularity::tensor || spec.axis == 0;
 }

@@ -82,8 +82,10 @@ Spec resolve_spec(Spec spec, const Choice& choice, const Target& target) {
          target.name);
   }
   if (spec.float16_scale && !target.float16_scales) {
-    fail("prepare: '{}' has float16 scales, which would keep it off the integer kernels of {}. They are for "
-         "the target tensorrt.", site.name, target.name);
+    fail(
+        "prepare: '{}' has float16 scales, which would keep it off the integer kernels of {}. They are for "
+        "the target tensorrt.",
+        site.name, target.name);
   }
   // The same values, in the type whose products cannot saturate.
   if (is_matrix && target.saturating_products && spec.format == "int8" && !*spec.symmetric)
@@ -102,9 +104,8 @@ std::vector<Choice> default_choices(Model& model, const Recipe& recipe) {
     Choice choice{site, owners[site], spec_for_role(recipe, site->role)};
     const bool is_kernel = site->role == Role::weight && choice.layer->kind != Layer::Kind::linear;
     if (is_kernel && choice.spec && has_groups(*choice.spec)) choice.spec = recipe.tables;
-    choice.skipped = std::any_of(recipe.skip.begin(), recipe.skip.end(), [&](const std::string& pattern) {
-      return pattern_covers(pattern, *site);
-    });
+    choice.skipped = std::any_of(recipe.skip.begin(), recipe.skip.end(),
+                                 [&](const std::string& pattern) { return pattern_covers(pattern, *site); });
     choices.push_back(std::move(choice));
   }
   return choices;
@@ -202,7 +203,8 @@ void prepare(Model& model, const Recipe& recipe) {
   std::vector<std::string> bare = model.bare_layers();
   std::vector<std::string> names = bare;
   for (const Choice& choice : choices) names.push_back(choice.site->name);
-  for (const Choice& choice : choices) names.insert(names.end(), choice.site->aliases.begin(), choice.site->aliases.end());
+  for (const Choice& choice : choices)
+    names.insert(names.end(), choice.site->aliases.begin(), choice.site->aliases.end());
   for (const std::string& pattern : recipe.skip) {
     require_match(pattern, "skip", names);
     std::erase_if(bare, [&](const std::string& name) { return pattern_covers(pattern, name); });

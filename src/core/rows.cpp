@@ -19,7 +19,8 @@ Tensor some_rows(const Tensor& rows, int64_t most) {
   constexpr int64_t kLongestKept = 2;
   const Tensor longest = std::get<1>(at::linalg_vector_norm(rows, 2, {1}).topk(kLongestKept));
   const Tensor chosen = rows.new_zeros({rows.size(0)}, at::kBool);
-  chosen.index_fill_(0, at::cat({spread_indices(rows.size(0), most - kLongestKept, rows.device()), longest}), true);
+  chosen.index_fill_(0, at::cat({spread_indices(rows.size(0), most - kLongestKept, rows.device()), longest}),
+                     true);
   return rows.index_select(0, chosen.nonzero().flatten());
 }
 
@@ -40,7 +41,8 @@ Tensor some_patches(const Layer& layer, const Tensor& input, int64_t most) {
   patches = patches.movedim(1, axes + 1);
   const int64_t count = c10::multiply_integers(patches.sizes().slice(0, axes + 1));
   Tensor chosen = spread_indices(count, most, input.device());
-  if (count > most) chosen = chosen + (at::arange(most, chosen.options()).square() * 7919).remainder(count / most);
+  if (count > most)
+    chosen = chosen + (at::arange(most, chosen.options()).square() * 7919).remainder(count / most);
   std::vector<std::optional<Tensor>> position(axes + 1);
   for (int64_t axis = axes; axis >= 0; --axis) {
     position[axis] = chosen.remainder(patches.size(axis));

@@ -164,8 +164,7 @@ void check_stored_layout(std::vector<StoredTensor>& tensors, int64_t available, 
 Tensor mapped_tensor(const StoredTensor& stored, char* data, const std::shared_ptr<char>& mapping) {
   char* start = data + stored.begin;
   if (reinterpret_cast<uintptr_t>(start) % at::elementSize(stored.dtype) == 0) {
-    return at::from_blob(
-        start, stored.shape, [mapping](void*) {}, at::TensorOptions(stored.dtype));
+    return at::from_blob(start, stored.shape, [mapping](void*) {}, at::TensorOptions(stored.dtype));
   }
   auto copy = at::empty(stored.shape, at::TensorOptions(stored.dtype));
   std::copy_n(start, copy.nbytes(), static_cast<char*>(copy.data_ptr()));

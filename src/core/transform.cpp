@@ -22,7 +22,8 @@ Tensor mix_channels(const Tensor& x, const Tensor& matrix, int64_t stride) {
 Tensor times_inputs(const Tensor& weight, const Tensor& factor) {
   if (weight.dim() == 2) return weight * factor;
   const int64_t groups = factor.numel() / weight.size(1);
-  return (weight.flatten(2).unflatten(0, {groups, -1}) * factor.view({groups, 1, -1, 1})).reshape(weight.sizes());
+  return (weight.flatten(2).unflatten(0, {groups, -1}) * factor.view({groups, 1, -1, 1}))
+      .reshape(weight.sizes());
 }
 
 }  // namespace
@@ -65,7 +66,8 @@ Tensor transform_rows(const Transform& transform, const Tensor& weight) {
 Tensor absorb_transform(const Transform& transform, const Tensor& weight) {
   Tensor result = weight;
   for (const ChannelOp& op : transform) {
-    if (op.kind == ChannelOp::Kind::divide) result = times_inputs(result, moved_to(op.values, weight.device()));
+    if (op.kind == ChannelOp::Kind::divide)
+      result = times_inputs(result, moved_to(op.values, weight.device()));
     if (op.kind == ChannelOp::Kind::mix) result = apply_transform({op}, result);
   }
   return result;

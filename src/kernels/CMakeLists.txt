@@ -1,5 +1,5 @@
 # The kernels need no LibTorch, so this folder can be configured alone, with its tests and benchmarks.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 set(root ${CMAKE_CURRENT_SOURCE_DIR}/../..)
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   project(wrapq_kernels LANGUAGES CXX)

@@ -41,7 +41,8 @@ void refuse_overwriting(const OnnxModel& model, const std::filesystem::path& pat
 
 exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
   if (auto* file = dynamic_cast<OnnxModel*>(&model))
-    return model.preparation() ? exporting::marked_file(file->contents().parts()) : file->contents().source.graph;
+    return model.preparation() ? exporting::marked_file(file->contents().parts())
+                               : file->contents().source.graph;
   if (const auto* decoder = dynamic_cast<DecoderModel*>(&model)) {
     return options.length ? exporting::trace_fixed_text(decoder->text(), *options.length)
                           : exporting::trace_text(decoder->text());
@@ -60,8 +61,10 @@ void check_exportable(Model& model, std::optional<int64_t> length) {
     if (!site->quantizer || !site->quantizer->enabled) continue;
     exporting::check_form(*site, Target::named(model.preparation()->recipe.target));
     if (site->quantizer->spec().float16_scale && dynamic_cast<OnnxModel*>(&model) == nullptr) {
-      fail("export_onnx: '{}' has float16 scales, whose arithmetic only an ONNX file simulates. Export the "
-           "model in float, and quantize that file.", site->name);
+      fail(
+          "export_onnx: '{}' has float16 scales, whose arithmetic only an ONNX file simulates. Export the "
+          "model in float, and quantize that file.",
+          site->name);
     }
   }
 }

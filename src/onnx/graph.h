@@ -28,7 +28,8 @@ struct Attribute {
 /// A size, or the name of a dynamic one.
 using Dim = std::variant<int64_t, std::string>;
 
-void describe_value(const Name& name, DataType type, const std::vector<Dim>& dims, onnx::ValueInfoProto& proto);
+void describe_value(const Name& name, DataType type, const std::vector<Dim>& dims,
+                    onnx::ValueInfoProto& proto);
 
 /// An ONNX graph whose initializers are kept beside it, and the means to build one.
 class Graph {

@@ -61,7 +61,8 @@ class Lowering {
       });
       --depth_;
     }
-    if (is_op(&node, {"Cast"}) && int_attribute(node, "to", 0) == kHalf && graph_.was_widened(kept.input(0), kHalf)) {
+    if (is_op(&node, {"Cast"}) && int_attribute(node, "to", 0) == kHalf &&
+        graph_.was_widened(kept.input(0), kHalf)) {
       replacements_[node.output(0)] = graph_.narrow(kept.input(0), kHalf);
     } else if (computes_in_half(kept)) {
       for (auto& input : *kept.mutable_input()) input = in_half(input);
@@ -96,7 +97,8 @@ class Lowering {
     if (graph_.site_of(marker).role == Role::gain) {
       return dequantized_gain(graph_, quantizer, graph_.constants.at(marker.input(0)));
     }
-    if (graph_.site_of(marker).is_constant()) return dequantized_weight(graph_, quantizer, shape_of(marker), here({}));
+    if (graph_.site_of(marker).is_constant())
+      return dequantized_weight(graph_, quantizer, shape_of(marker), here({}));
     auto x = lowered(marker.input(0));
     const auto* previous = producer(marker.input(0), kMarker);
     if (previous && &quantizer_of(*previous) == &quantizer) return x;
@@ -156,7 +158,8 @@ class Lowering {
     const bool has_bias = convolution.input_size() > 2;
     const bool integer_bias = has_bias && layer && layer->bias_scale().defined();
     if (integer_bias) kept.set_input(2, dequantized_bias(graph_, *layer));
-    // Behind a DQ, whatever is still float in a convolution or a Gemm would be quantized as the file is loaded.
+    // Behind a DQ, whatever is still float in a convolution or a Gemm would be quantized as the file is
+    // loaded.
     const bool on_integers = layer && layer->has_integer_operands() && has_bias == integer_bias;
     if (!on_integers && is_rounded(convolution.input(0))) kept.set_input(0, fence(kept.input(0)));
   }
@@ -165,7 +168,8 @@ class Lowering {
   bool would_become_gemm(const Node& add) const {
     return target_.requantizes && std::ranges::any_of(add.input(), [&](const Name& term) {
              const auto* product = producer(term, "MatMul");
-             return product && !graph_.unmerged_products.contains(term) && (is_rounded(product->input(0)) || is_rounded(product->input(1)));
+             return product && !graph_.unmerged_products.contains(term) &&
+                    (is_rounded(product->input(0)) || is_rounded(product->input(1)));
            });
   }
 

@@ -133,7 +133,8 @@ const std::vector<const Node*>& Index::readers(const Name& name) const {
 const Node* Index::sole_reader(const Name& name) const {
   const auto& all = readers(name);
   const Node* maker = producer(name);
-  return all.size() == 1 && maker != nullptr && siblings_.at(maker) == siblings_.at(all[0]) ? all[0] : nullptr;
+  return all.size() == 1 && maker != nullptr && siblings_.at(maker) == siblings_.at(all[0]) ? all[0]
+                                                                                            : nullptr;
 }
 
 }  // namespace wrapq::exporting

@@ -194,7 +194,8 @@ Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, c
   const auto type = activation_type(quantizer, target);
   const auto layout = broadcast_layout(quantizer.scale());
   const auto real = scale_type(quantizer);
-  const auto scale = graph.constant(quantizer.name() + ".scale", quantizer.scale().reshape(layout.dims), real);
+  const auto scale =
+      graph.constant(quantizer.name() + ".scale", quantizer.scale().reshape(layout.dims), real);
   if (!format.is_integer()) {
     // Given a zero point, ONNX Runtime drops a Relu before an FP8 Q.
     auto attributes = layout.attributes();
@@ -206,7 +207,8 @@ Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, c
   const auto zero_point = graph.constant(quantizer.name() + ".zero_point",
                                          quantizer.zero_point().reshape(layout.dims) + shift, type);
   const auto bounded = format.bits % 8 == 0 ? x : clip_to_format(graph, x, quantizer);
-  const auto codes = graph.add("QuantizeLinear", {graph.narrow(bounded, real), scale, zero_point}, layout.attributes());
+  const auto codes =
+      graph.add("QuantizeLinear", {graph.narrow(bounded, real), scale, zero_point}, layout.attributes());
   return graph.widen(graph.add("DequantizeLinear", {codes, scale, zero_point}, layout.attributes()), real);
 }
 
@@ -219,7 +221,8 @@ Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& sh
   for (auto& input : inputs) input = in_form(graph, input, input == stored.codes ? codes_form : form);
   if (form.transposed && stored.layout.axis) stored.layout.axis = 1 - *stored.layout.axis;
   if (!quantizer.spec().float16_scale) inputs[1] = as_float(graph, inputs[1], stored.scale);
-  return graph.widen(graph.add("DequantizeLinear", inputs, stored.layout.attributes()), scale_type(quantizer));
+  return graph.widen(graph.add("DequantizeLinear", inputs, stored.layout.attributes()),
+                     scale_type(quantizer));
 }
 
 Name dequantized_gain(Graph& graph, const Quantizer& quantizer, const Constant& gain) {
@@ -245,7 +248,8 @@ Name dequantized_rows(Graph& graph, const Quantizer& quantizer, const Ints& shap
 Name dequantized_bias(Graph& graph, const Layer& layer) {
   using Limits = std::numeric_limits<int32_t>;
   const auto scale = layer.bias_scale().flatten();
-  const auto codes = (layer.corrected_bias() / scale).round().to(at::kDouble).clamp(Limits::min(), Limits::max());
+  const auto codes =
+      (layer.corrected_bias() / scale).round().to(at::kDouble).clamp(Limits::min(), Limits::max());
   const auto stem = layer.name + ".bias";
   return graph.add("DequantizeLinear",
                    {graph.constant(stem + ".codes", codes, TensorProto::INT32),

@@ -12,7 +12,8 @@ using onnx::GraphProto;
 void prune_nodes(GraphProto& part, std::unordered_set<Name>& needed) {
   for (const auto& output : part.output()) needed.insert(output.name());
   const auto is_needed = [&](const Node& node) {
-    return std::ranges::any_of(node.output(), [&](const Name& name) { return !name.empty() && needed.contains(name); });
+    return std::ranges::any_of(node.output(),
+                               [&](const Name& name) { return !name.empty() && needed.contains(name); });
   };
   for (auto& node : std::views::reverse(*part.mutable_node())) {
     if (!is_needed(node)) continue;
@@ -37,7 +38,8 @@ bool transposes_a_stored_matrix(const Graph& graph, const Node& node) {
 void fold_transposes(Graph& graph) {
   std::unordered_set<Name> read_plainly;
   for_each_node(graph.proto.node(), [&](const Node& node) {
-    if (!transposes_a_stored_matrix(graph, node)) read_plainly.insert(node.input().begin(), node.input().end());
+    if (!transposes_a_stored_matrix(graph, node))
+      read_plainly.insert(node.input().begin(), node.input().end());
   });
   Renames folded;
   for (GraphProto* part : innermost_first(graph.proto)) {
@@ -82,9 +84,11 @@ void copy_constants_into_subgraphs(Graph& graph) {
       for (int i = 0; i < node.input_size(); ++i) {
         const auto found = graph.constants.find(node.input(i));
         const bool is_scaling = i > 0 && is_op(&node, {"QuantizeLinear", "DequantizeLinear"});
-        if (found == graph.constants.end() || (!is_scaling && raw_size(found->second) >= kLeastLargeBytes)) continue;
+        if (found == graph.constants.end() || (!is_scaling && raw_size(found->second) >= kLeastLargeBytes))
+          continue;
         const auto [copy, is_new] = copies.try_emplace(found->first);
-        if (is_new) *part->add_initializer() = whole_tensor(copy->second = graph.fresh(found->first), found->second);
+        if (is_new)
+          *part->add_initializer() = whole_tensor(copy->second = graph.fresh(found->first), found->second);
         node.set_input(i, copy->second);
       }
     }

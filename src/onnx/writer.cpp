@@ -103,7 +103,8 @@ onnx::ModelProto header_for(const Graph& graph, const std::map<std::string, std:
   }
   model.set_producer_name("wrapq");
   model.set_producer_version(WRAPQ_VERSION);
-  erase_messages(*model.mutable_metadata_props(), [](const auto& entry) { return entry.key().starts_with("wrapq."); });
+  erase_messages(*model.mutable_metadata_props(),
+                 [](const auto& entry) { return entry.key().starts_with("wrapq."); });
   for (const auto& [key, value] : metadata) set_entry(*model.add_metadata_props(), key, value);
   return model;
 }

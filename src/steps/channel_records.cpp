@@ -33,8 +33,9 @@ class Recorder : public Tap {
     const Range range = min_max(channels, Granularity::channel, 0);
     const Tensor sum = channels.sum(1);
     merge_into(summaries, site.name,
-               at::stack({-range.low.flatten(), range.high.flatten(), sum, at::linalg_vector_norm(channels, 2, {1}).square(),
-                          channels.sign().abs_().sum(1), at::full_like(sum, channels.size(1))})
+               at::stack({-range.low.flatten(), range.high.flatten(), sum,
+                          at::linalg_vector_norm(channels, 2, {1}).square(), channels.sign().abs_().sum(1),
+                          at::full_like(sum, channels.size(1))})
                    .cpu());
     return x;
   }

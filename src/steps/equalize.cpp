@@ -62,9 +62,11 @@ class SpaceError {
     for (const Member& writer : writers_) {
       const Site& output = writer.layer->output_site;
       const Tensor peaks = writer.peaks / factor.view({-1, 1, 1});
-      Tensor noise = weight_noise(writer, peaks, record(writer.layer->input_site).mean_square) * factor.square();
+      Tensor noise =
+          weight_noise(writer, peaks, record(writer.layer->input_site).mean_square) * factor.square();
       // One that shares a reader's quantizer is counted there.
-      if (output.quantizer && output.quantizer->name() == output.name) noise += activation_noise(output, factor);
+      if (output.quantizer && output.quantizer->name() == output.name)
+        noise += activation_noise(output, factor);
       error += noise.dot(sensitivity_).item<double>();
     }
     return error / static_cast<double>(readers_.size());
@@ -73,7 +75,9 @@ class SpaceError {
   /// The largest size of each channel in the activations, the readers' weights and the writers'.
   std::array<Tensor, 3> peaks() const {
     std::array<Tensor, 3> found;
-    const auto add = [](Tensor& most, const Tensor& sizes) { most = most.defined() ? most.maximum(sizes) : sizes; };
+    const auto add = [](Tensor& most, const Tensor& sizes) {
+      most = most.defined() ? most.maximum(sizes) : sizes;
+    };
     const auto relative = [](const Tensor& sizes) { return (sizes / sizes.max()).nan_to_num(0); };
     for (const Member& reader : readers_) {
       const ChannelRecord& input = record(reader.layer->input_site);
@@ -103,7 +107,8 @@ class SpaceError {
 
   Tensor activation_noise(const Site& site, const Tensor& factor) const {
     const Spec* spec = spec_of(site);
-    if (spec == nullptr || spec->granularity != Granularity::tensor || !Format::named(spec->format).is_integer())
+    if (spec == nullptr || spec->granularity != Granularity::tensor ||
+        !Format::named(spec->format).is_integer())
       return factor * 0;
     const ChannelRecord& seen = record(site);
     const Tensor step = scaling_for({(seen.low / factor).min(), (seen.high / factor).max()}, *spec).scale;
@@ -175,7 +180,8 @@ class Equalize : public Step {
     for (const ChannelSpace& space : spaces) std::ranges::copy(sites_in(space), std::back_inserter(sites));
     ChannelRecords records = record_channels(fit, sites);
     for (const ChannelSpace& space : spaces) {
-      const bool was_reached = std::ranges::all_of(sites_in(space), [&](const Site* site) { return records.contains(site); });
+      const bool was_reached =
+          std::ranges::all_of(sites_in(space), [&](const Site* site) { return records.contains(site); });
       if (was_reached) fit.note(equalize(space, records));
     }
   }

@@ -207,7 +207,8 @@ class Gptq : public Step {
     for (const Layer* layer : fit.model.layers()) {
       if (grouped.contains(layer) || !layer->weight_site.quantizer || layer->weight_site.role != Role::weight)
         continue;
-      fit.note({"gptq", layer->name, false, "rounded plainly, since it shares a weight, or is a grouped or transposed convolution"});
+      fit.note({"gptq", layer->name, false,
+                "rounded plainly, since it shares a weight, or is a grouped or transposed convolution"});
     }
   }
 

@@ -86,7 +86,8 @@ class Promote : public Step {
     const Spec* spec = fit.input_spec();
     const bool overridden = std::ranges::any_of(
         fit.group().layers, [](const Layer* layer) { return layer->input_site.overridden; });
-    if (!fit.group().is_linear() || spec == nullptr || Format::named(spec->format).bits > 8 || overridden) return;
+    if (!fit.group().is_linear() || spec == nullptr || Format::named(spec->format).bits > 8 || overridden)
+      return;
     const double error = fit.error(fit.conditioning, /*round_weights=*/false);
     fit.note({"promote", fit.group().name(), false, "not among the worst", error, error});
   }

@@ -69,9 +69,7 @@ WRAPQ_API TensorMap tensors_of(const torch::nn::Module& module);
 
 /// A module holder, or a shared pointer to a module.
 template <class Handle>
-concept ModuleHandle = requires(const Handle& handle) {
-  handle->named_children();
-};
+concept ModuleHandle = requires(const Handle& handle) { handle->named_children(); };
 
 template <ModuleHandle Handle>
 void prepare(const Handle& module, const Recipe& recipe) {

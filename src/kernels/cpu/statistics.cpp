@@ -74,9 +74,8 @@ void widen(Bounds bounds, Source x, const Layout& layout, int64_t begin, int64_t
 
 void merge(Bounds bounds, Bounds other) {
   vectorized([=] {
-    change_each(bounds.low, bounds.high, bounds.count, [=](Extremes& extremes, int64_t i) {
-      extremes.merge({other.low[i], other.high[i]});
-    });
+    change_each(bounds.low, bounds.high, bounds.count,
+                [=](Extremes& extremes, int64_t i) { extremes.merge({other.low[i], other.high[i]}); });
   });
 }
 

@@ -21,8 +21,8 @@ void check_shape(const OnnxValue& input, const Tensor& given) {
     if (shown.back().empty()) shown.back() = "?";
   }
   if (fits) return;
-  fail("the input '{}' has the shape [{}], and the model takes [{}].", input.name, fmt::join(given.sizes(), ", "),
-       fmt::join(shown, ", "));
+  fail("the input '{}' has the shape [{}], and the model takes [{}].", input.name,
+       fmt::join(given.sizes(), ", "), fmt::join(shown, ", "));
 }
 
 Tensor converted(const OnnxValue& input, const Tensor& given) {
@@ -57,7 +57,8 @@ OnnxValue describe(const onnx::ValueInfoProto& value) {
 
 TensorMap feeds_for(const std::vector<OnnxValue>& inputs, const Batch& batch) {
   if (batch.args.size() > inputs.size())
-    fail("the batch has {} tensors, and the model {} inputs. Give them by name.", batch.args.size(), inputs.size());
+    fail("the batch has {} tensors, and the model {} inputs. Give them by name.", batch.args.size(),
+         inputs.size());
   TensorMap feeds;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const OnnxValue& input = inputs[i];

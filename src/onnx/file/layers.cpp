@@ -34,7 +34,8 @@ class LayerFinder {
     if (weights_.is_constant(node.output(0))) return;
     if (is_op(&node, {"MatMul", "Gemm"})) return product(node);
     if (is_op(&node, {"Conv", "ConvTranspose"})) return convolution(node);
-    const bool multiplies = !node.domain().empty() || is_op(&node, {"LSTM", "GRU", "RNN", "Einsum", "DeformConv"});
+    const bool multiplies =
+        !node.domain().empty() || is_op(&node, {"LSTM", "GRU", "RNN", "Einsum", "DeformConv"});
     if (multiplies && std::ranges::any_of(node.input(), [&](const Name& name) { return is_matrix(name); }))
       leave(node, fmt::format("{} has no quantized form", node.op_type()));
   }
@@ -48,8 +49,10 @@ class LayerFinder {
   void leave(const Node& node, std::string reason) { parts_.bare.push_back({&node, "", std::move(reason)}); }
 
   FileLayer& add(const Node& node, Kind kind, const Tensor& weight, const Name& stored) {
-    FileLayer& added = parts_.layers.emplace_back(FileLayer{
-        .layer = Layer(kind, weight), .node = &node, .type = weights_.type_of(stored), .output = node.output(0)});
+    FileLayer& added = parts_.layers.emplace_back(FileLayer{.layer = Layer(kind, weight),
+                                                            .node = &node,
+                                                            .type = weights_.type_of(stored),
+                                                            .output = node.output(0)});
     added.layer.weight_is_fixed = true;
     return added;
   }
@@ -61,7 +64,8 @@ class LayerFinder {
 
   void table(const Node& node) {
     const Tensor rows = weights_.floats(input_of(node, 0));
-    const bool fits = rows.defined() && rows.dim() == 2 && rows.size(0) > 0 && rows.size(1) >= kNarrowestTable;
+    const bool fits =
+        rows.defined() && rows.dim() == 2 && rows.size(0) > 0 && rows.size(1) >= kNarrowestTable;
     // A table with infinities is a mask.
     if (fits && node.input_size() == 2 && int_attribute(node, "axis", 0) == 0 && is_ordinary(rows))
       add(node, Kind::embedding, rows, node.input(0));
@@ -94,7 +98,8 @@ class LayerFinder {
     const Node* next = parts_.index.sole_reader(layer.output);
     if (!added.empty() || !is_op(next, {"Add"})) return;
     const int most_axes = is_gemm ? 2 : parts_.rank_of(node.input(0)).value_or(1);
-    layer.layer.bias = per_output(weights_.floats(other_input(*next, layer.output)), weight.size(0), 0, most_axes);
+    layer.layer.bias =
+        per_output(weights_.floats(other_input(*next, layer.output)), weight.size(0), 0, most_axes);
     if (layer.layer.bias.defined()) absorb(layer, *next);
   }
 
@@ -104,14 +109,18 @@ class LayerFinder {
     const Tensor bias = weights_.floats(input_of(node, 2));
     if (!weights_.is_constant(stored)) return leave(node, "its weight is computed from the inputs");
     if (!weight.defined()) return leave(node, "it computes in neither float32 nor a half type");
-    if (!input_of(node, 2).empty() && !bias.defined()) return leave(node, "its bias is computed from the inputs");
+    if (!input_of(node, 2).empty() && !bias.defined())
+      return leave(node, "its bias is computed from the inputs");
     const bool transposed = node.op_type() == "ConvTranspose";
     const int64_t groups = int_attribute(node, "group", 1);
-    const bool is_whole = weight.dim() >= 3 && weight.numel() > 0 && groups > 0 && weight.size(0) % groups == 0;
-    if (!is_whole || (bias.defined() && bias.numel() != (transposed ? weight.size(1) * groups : weight.size(0))))
+    const bool is_whole =
+        weight.dim() >= 3 && weight.numel() > 0 && groups > 0 && weight.size(0) % groups == 0;
+    if (!is_whole ||
+        (bias.defined() && bias.numel() != (transposed ? weight.size(1) * groups : weight.size(0))))
       return leave(node, "its weight does not fit it");
 
-    FileLayer& layer = add(node, transposed ? Kind::transposed_convolution : Kind::convolution, weight, stored);
+    FileLayer& layer =
+        add(node, transposed ? Kind::transposed_convolution : Kind::convolution, weight, stored);
     layer.layer.bias = bias.defined() ? bias.flatten() : bias;
     layer.layer.window = window_of(node, weight);
     // A weight that several nodes read is stored once, so nothing can be folded into it.
@@ -151,7 +160,8 @@ class LayerFinder {
           per_output(operand, outputs, layer.weight.dim() - 2, layer.weight.dim());
     } else if (is_op(next, {"BatchNormalization"}) && next->output_size() == 1) {
       std::vector<Tensor> terms;
-      for (int i = 1; i <= 4; ++i) terms.push_back(per_output(weights_.floats(input_of(*next, i)), outputs, 0, 1));
+      for (int i = 1; i <= 4; ++i)
+        terms.push_back(per_output(weights_.floats(input_of(*next, i)), outputs, 0, 1));
       if (!std::ranges::all_of(terms, &Tensor::defined)) return false;
       factor = terms[0] / (terms[3] + float_attribute(*next, "epsilon", 1e-5F)).sqrt();
       shift = terms[1] - terms[2] * factor;
@@ -204,12 +214,14 @@ Affine affine_making(const Parts& parts, const Name& value, int64_t width) {
 void find_affines(Parts& parts) {
   for (const FileLayer& layer : parts.layers) {
     const Name& value = layer.input();
-    if (layer.layer.kind != Kind::linear || parts.affines.contains(value) || parts.layer_making(value)) continue;
+    if (layer.layer.kind != Kind::linear || parts.affines.contains(value) || parts.layer_making(value))
+      continue;
     const bool only_layers_read = std::ranges::all_of(parts.index.readers(value), [&](const Node* reader) {
       const FileLayer* other = parts.layer_at(reader);
       return other != nullptr && other->layer.kind == Kind::linear && other->addend != value;
     });
-    const Affine affine = only_layers_read ? affine_making(parts, value, layer.layer.weight.size(1)) : Affine{};
+    const Affine affine =
+        only_layers_read ? affine_making(parts, value, layer.layer.weight.size(1)) : Affine{};
     if (affine.gain.node != nullptr) parts.affines[value] = affine;
   }
 }

@@ -18,7 +18,8 @@ bool needs_newer_opset(const Site* site) {
   const Spec& spec = site->quantizer->spec();
   const Format format = Format::named(spec.format);
   return !format.is_integer() || format.bits > 8 || (format.bits <= 4 && site->is_constant()) ||
-         spec.float16_scale || spec.granularity == Granularity::group || spec.granularity == Granularity::token;
+         spec.float16_scale || spec.granularity == Granularity::group ||
+         spec.granularity == Granularity::token;
 }
 
 bool is_changed(const Layer& layer) {
@@ -26,7 +27,8 @@ bool is_changed(const Layer& layer) {
 }
 
 bool has_fixed_shape(const onnx::TypeProto_Tensor& type) {
-  return type.has_shape() && std::ranges::all_of(type.shape().dim(), [](const auto& dim) { return dim.has_dim_value(); });
+  return type.has_shape() &&
+         std::ranges::all_of(type.shape().dim(), [](const auto& dim) { return dim.has_dim_value(); });
 }
 
 /// Raising the opset makes new nodes, so here a node is known by its first output.
@@ -56,7 +58,8 @@ class Marking {
         const FileLayer& found = *layer->second;
         finish(found.output, rewrite(found, std::move(node)), found.type);
         // Their shape may still be read.
-        for (const Node* gone : found.absorbed) replacements_[gone->output(0)] = replacements_.at(found.output);
+        for (const Node* gone : found.absorbed)
+          replacements_[gone->output(0)] = replacements_.at(found.output);
       } else {
         keep(std::move(node));
       }
@@ -64,7 +67,9 @@ class Marking {
   }
 
  private:
-  Name floats(const Name& name, const Tensor& values) { return graph_.constant(name, values, TensorProto::FLOAT); }
+  Name floats(const Name& name, const Tensor& values) {
+    return graph_.constant(name, values, TensorProto::FLOAT);
+  }
 
   bool is_rounded(const Name& value) const {
     const Place* place = parts_.place_of(value);
@@ -114,8 +119,9 @@ class Marking {
     }
     for (const auto& [parameter, suffix] : {std::pair{gain, ".gain"}, {shift, ".shift"}}) {
       if (count == 0 || parameter.node == nullptr) continue;
-      parameters_.emplace(parameter.node->output(0),
-                          std::pair(parameter.input, floats(found.layer.input_site.name + suffix, parameter.values)));
+      parameters_.emplace(
+          parameter.node->output(0),
+          std::pair(parameter.input, floats(found.layer.input_site.name + suffix, parameter.values)));
     }
   }
 
@@ -138,7 +144,8 @@ class Marking {
     for (size_t i = folded_[found.input()]; i < site.transform.size(); ++i) {
       const ChannelOp& op = site.transform[i];
       const bool divides = op.kind == ChannelOp::Kind::divide;
-      const Name values = floats(fmt::format("{}.transform.{}", group, i), divides ? op.values.reciprocal() : op.values);
+      const Name values =
+          floats(fmt::format("{}.transform.{}", group, i), divides ? op.values.reciprocal() : op.values);
       x = op.kind == ChannelOp::Kind::mix ? mixed(x, values, op.values.size(0), found)
                                           : graph_.add(divides ? "Mul" : "Sub", {x, values});
     }
@@ -160,7 +167,8 @@ class Marking {
     // With fixed sizes, only a bias of as many axes keeps the product from becoming a Gemm.
     Ints bias_shape(rank > 2 && !has_dynamic_batch(found) ? rank : 1, 1);
     bias_shape.back() = -1;
-    const Name bias = bias_values.defined() ? floats(layer.name + ".bias", bias_values.reshape(bias_shape)) : "";
+    const Name bias =
+        bias_values.defined() ? floats(layer.name + ".bias", bias_values.reshape(bias_shape)) : "";
     const Name addend = found.addend.empty() ? "" : node.input(2);
     const Name x = rounded_input(found, node.input(0));
     node.clear_input();

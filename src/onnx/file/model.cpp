@@ -25,9 +25,10 @@ constexpr int64_t kLeastOpset = 13;
 
 bool is_quantized(const Node& node) {
   const std::string& op = node.op_type();
-  return op.ends_with("uantizeLinear") || op.starts_with("QLinear") || op.find("Integer") != std::string::npos ||
-         op.starts_with("DynamicQuantize") || op == "MatMulNBits" || op == "MatMulBnb4" || op == "QGemm" ||
-         op == "QAttention" || op == "GatherBlockQuantized";
+  return op.ends_with("uantizeLinear") || op.starts_with("QLinear") ||
+         op.find("Integer") != std::string::npos || op.starts_with("DynamicQuantize") ||
+         op == "MatMulNBits" || op == "MatMulBnb4" || op == "QGemm" || op == "QAttention" ||
+         op == "GatherBlockQuantized";
 }
 
 /// Counts the rows that each layer reads.
@@ -53,8 +54,10 @@ std::string float_reason(const Layer& layer, const Preparation& preparation) {
   if (layer.kind == Layer::Kind::embedding || !preparation.recipe.inputs) return "";
   if (input.quantizer && input.quantizer->enabled) return "";
   if (input.quantizer)
-    return input.quantizer->frozen() ? "its input's quantizer is switched off" : "no calibration batch reached it";
-  return is_skipped(input) ? "the recipe skips its input" : "its input stays in float, since rounding harms it most";
+    return input.quantizer->frozen() ? "its input's quantizer is switched off"
+                                     : "no calibration batch reached it";
+  return is_skipped(input) ? "the recipe skips its input"
+                           : "its input stays in float, since rounding harms it most";
 }
 
 }  // namespace
@@ -87,7 +90,8 @@ OnnxModel::OnnxModel(std::unique_ptr<Contents> contents) : contents_(std::move(c
 OnnxModel::~OnnxModel() = default;
 
 std::unique_ptr<OnnxModel> OnnxModel::float_copy() const {
-  return std::unique_ptr<OnnxModel>(new OnnxModel(std::make_unique<Contents>(contents_->source, contents_->runtime)));
+  return std::unique_ptr<OnnxModel>(
+      new OnnxModel(std::make_unique<Contents>(contents_->source, contents_->runtime)));
 }
 
 const std::vector<std::filesystem::path>& OnnxModel::files() const { return contents_->source.files; }
@@ -114,7 +118,9 @@ void OnnxModel::place_for_target(const Target& target, const SiteFilter& is_skip
   exporting::place_for_target(contents_->parts(), target, is_skipped);
 }
 
-void OnnxModel::set_preparation(std::shared_ptr<Preparation> preparation) { preparation_ = std::move(preparation); }
+void OnnxModel::set_preparation(std::shared_ptr<Preparation> preparation) {
+  preparation_ = std::move(preparation);
+}
 
 std::vector<OnnxNode> OnnxModel::nodes() {
   if (!preparation_) fail("nodes: the model is not prepared. Call prepare first.");
@@ -145,10 +151,12 @@ std::vector<std::pair<std::string, Tensor>> OnnxModel::forward(const Batch& batc
   }
   const c10::NoGradGuard no_gradients;
   const exporting::Parts* parts = preparation_ ? &contents_->parts() : nullptr;
-  const bool rounds = parts != nullptr && Tap::current() == nullptr && std::ranges::any_of(parts->sites, &Site::rounds);
+  const bool rounds =
+      parts != nullptr && Tap::current() == nullptr && std::ranges::any_of(parts->sites, &Site::rounds);
   const std::vector<Tensor> values =
-      rounds ? contents_->sessions.run_rounded(*parts, Target::named(preparation_->recipe.target), feeds, names)
-             : contents_->sessions.run_float(parts, feeds, names);
+      rounds
+          ? contents_->sessions.run_rounded(*parts, Target::named(preparation_->recipe.target), feeds, names)
+          : contents_->sessions.run_float(parts, feeds, names);
   std::vector<std::pair<std::string, Tensor>> named;
   for (size_t i = 0; i < names.size(); ++i) named.emplace_back(names[i], values.at(i));
   return named;
@@ -170,7 +178,8 @@ std::vector<Batch> OnnxModel::split(const Batch& batch) {
 }
 
 void OnnxModel::observe(const Batch& batch) {
-  for (const Batch& sample : split(batch)) contents_->sessions.run_float(&contents_->parts(), sample.kwargs, {});
+  for (const Batch& sample : split(batch))
+    contents_->sessions.run_float(&contents_->parts(), sample.kwargs, {});
 }
 
 std::vector<Group> OnnxModel::groups() {
@@ -209,7 +218,8 @@ std::string OnnxModel::describe() const {
   constexpr int64_t kValuesOfEachLayer = 16;
   std::string values;
   for (const FileLayer& found : contents_->parts().layers) {
-    const Tensor stored = contents_->parts().weights.floats(found.node->input(found.layer.kind == Layer::Kind::embedding ? 0 : 1));
+    const Tensor stored = contents_->parts().weights.floats(
+        found.node->input(found.layer.kind == Layer::Kind::embedding ? 0 : 1));
     const Tensor picked = stored.take(spread_indices(stored.numel(), kValuesOfEachLayer, at::kCPU));
     values.append(static_cast<const char*>(picked.const_data_ptr()), picked.nbytes());
   }

@@ -31,7 +31,8 @@ std::string dotted(std::string path) {
 }
 
 Origin origin_of(const Node& node) {
-  if (const auto scopes = scopes_of(node); scopes.size() >= 2) return {scopes[scopes.size() - 2], scopes.back()};
+  if (const auto scopes = scopes_of(node); scopes.size() >= 2)
+    return {scopes[scopes.size() - 2], scopes.back()};
   const size_t slash = node.name().rfind('/');
   if (slash == std::string::npos) return {"", node.name()};
   return {dotted(node.name().substr(0, slash)), node.name().substr(slash + 1)};
@@ -44,7 +45,8 @@ std::string dotted_name(const Node& node) { return dotted(node.name()); }
 std::string ModuleNames::for_layer(const Node& node) {
   std::string module = origin_of(node).module;
   // A convolution that the exporter merged with its batch norm has the norm's scope, and its own weight.
-  if (const Name& weight = input_of(node, 1); is_op(&node, {"Conv"}) && !scopes_of(node).empty() && weight.ends_with(".weight"))
+  if (const Name& weight = input_of(node, 1);
+      is_op(&node, {"Conv"}) && !scopes_of(node).empty() && weight.ends_with(".weight"))
     module = weight.substr(0, weight.rfind('.'));
   return module.empty() || taken_.contains(module) ? for_op(node) : claim(module);
 }

@@ -181,7 +181,8 @@ void separate_outputs(Graph& graph) {
     for (int i = 0; i < part->output_size(); ++i) {
       const Name value = part->output(i).name();
       const Name name = part == &graph.proto ? outputs[i].name() : graph.fresh(value + "/output");
-      if (name != value && done.insert(name).second) graph.within(*part, [&] { graph.add_identity(value, name); });
+      if (name != value && done.insert(name).second)
+        graph.within(*part, [&] { graph.add_identity(value, name); });
       part->mutable_output(i)->set_name(name);
     }
   }

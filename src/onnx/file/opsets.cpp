@@ -38,7 +38,8 @@ onnx::ModelProto without_weights(Graph graph) {
     }
   };
   for (auto* part : all_graphs(graph.proto)) {
-    erase_messages(*part->mutable_value_info(), [&](const auto& value) { return graph.constants.contains(value.name()); });
+    erase_messages(*part->mutable_value_info(),
+                   [&](const auto& value) { return graph.constants.contains(value.name()); });
     forget_shapes(*part->mutable_value_info());
   }
   forget_shapes(*graph.proto.mutable_output());
@@ -49,17 +50,22 @@ onnx::ModelProto without_weights(Graph graph) {
 }
 
 bool keeps_rank(const Node& node) {
-  return is_op(&node, {"Transpose", "Cast", "Concat", "Slice", "Split", "Softmax", "LayerNormalization", "RMSNormalization",
-                       "Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Sqrt", "Neg", "IsNaN", "Clip", "Dropout"}) ||
+  return is_op(&node, {"Transpose", "Cast", "Concat", "Slice", "Split", "Softmax", "LayerNormalization",
+                       "RMSNormalization", "Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Sqrt", "Neg", "IsNaN",
+                       "Clip", "Dropout"}) ||
          (is_op(&node, {"ReduceMean"}) && int_attribute(node, "keepdims", 1) != 0);
 }
 
 /// ONNX's inference gives up at a Reshape to a computed shape, though the number of axes is plain to see.
 void complete_ranks(const Graph& graph, ValueTypes& types) {
   constexpr int64_t kMostAxes = 16;
-  const auto rank = [&](const Name& name) { return types[name].has_shape() ? types[name].shape().dim_size() : -1; };
+  const auto rank = [&](const Name& name) {
+    return types[name].has_shape() ? types[name].shape().dim_size() : -1;
+  };
   const auto length = [&](const Name& name) -> int64_t {
-    return rank(name) == 1 && types[name].shape().dim(0).has_dim_value() ? types[name].shape().dim(0).dim_value() : -1;
+    return rank(name) == 1 && types[name].shape().dim(0).has_dim_value()
+               ? types[name].shape().dim(0).dim_value()
+               : -1;
   };
   for_each_node(graph.proto.node(), [&](const Node& node) {
     if (node.input().empty()) return;
@@ -123,8 +129,9 @@ void raise_opset(Graph& graph, int64_t least) {
     raised = onnx::version_conversion::ConvertVersion(without_weights(graph), static_cast<int>(least));
   } catch (const std::exception& error) {
     const std::string_view message = error.what();
-    fail("its opset is {}, and ONNX cannot raise it to {}, which this needs. Export the model at opset {}: {}",
-         present, least, least, message.substr(0, message.find('\n')));
+    fail(
+        "its opset is {}, and ONNX cannot raise it to {}, which this needs. Export the model at opset {}: {}",
+        present, least, least, message.substr(0, message.find('\n')));
   }
   onnx::GraphProto& converted = *raised.mutable_graph();
   graph.proto.mutable_node()->Swap(converted.mutable_node());
@@ -136,7 +143,8 @@ void raise_opset(Graph& graph, int64_t least) {
     if (opset.domain().empty()) opset.set_version(least);
   }
   constexpr int64_t kOpsetWithNibbles = 21;
-  graph.header.set_ir_version(std::max<int64_t>(graph.header.ir_version(), least < kOpsetWithNibbles ? 7 : 10));
+  graph.header.set_ir_version(
+      std::max<int64_t>(graph.header.ir_version(), least < kOpsetWithNibbles ? 7 : 10));
   StoredTensors none({});
   normalize(graph, none);
 }

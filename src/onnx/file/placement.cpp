@@ -59,12 +59,16 @@ class TargetPlacement {
       for (const Name& output : node->output()) depths[output] = depth + (parts_.layer_at(node) ? 1 : 0);
     }
     for (const Residual& residual : parts_.residuals) {
-      const auto rank = [&](const Place* term) { return rounded_convolution_making(term->value) ? depths[term->value] : -1; };
-      const auto [skip, branch] = std::minmax(residual.terms[0], residual.terms[1],
-                                              [&](const Place* a, const Place* b) { return rank(a) < rank(b); });
+      const auto rank = [&](const Place* term) {
+        return rounded_convolution_making(term->value) ? depths[term->value] : -1;
+      };
+      const auto [skip, branch] =
+          std::minmax(residual.terms[0], residual.terms[1],
+                      [&](const Place* a, const Place* b) { return rank(a) < rank(b); });
       const Layer* convolution = rounded_convolution_making(branch->value);
       if (convolution == nullptr || is_rounded(skip->value)) continue;
-      round_like(*skip->site, next_convolutions_quantizer(skip->value), convolution->input_site.quantizer->spec());
+      round_like(*skip->site, next_convolutions_quantizer(skip->value),
+                 convolution->input_site.quantizer->spec());
     }
   }
 
@@ -89,7 +93,8 @@ class TargetPlacement {
   std::shared_ptr<Quantizer> next_convolutions_quantizer(const Name& value) const {
     for (const Node* node : parts_.index.readers(value)) {
       const FileLayer* reader = parts_.layer_at(node);
-      if (reader != nullptr && is_integer_convolution(reader->layer)) return reader->layer.input_site.quantizer;
+      if (reader != nullptr && is_integer_convolution(reader->layer))
+        return reader->layer.input_site.quantizer;
       if (!is_op(node, {"MaxPool"})) continue;
       if (auto found = next_convolutions_quantizer(node->output(0))) return found;
     }
@@ -98,7 +103,8 @@ class TargetPlacement {
 
   /// Gives the site `shared`, or else a quantizer of its own, unless the recipe wants otherwise.
   void round_like(Site& site, const std::shared_ptr<Quantizer>& shared, const Spec& spec) const {
-    if (is_skipped_(site) || site.overridden || (site.quantizer && site.quantizer->spec().format != spec.format))
+    if (is_skipped_(site) || site.overridden ||
+        (site.quantizer && site.quantizer->spec().format != spec.format))
       return;
     if (shared && shared->spec().format == spec.format) {
       site.quantizer = shared;

@@ -31,7 +31,8 @@ class CodeTypes {
   /// The constant that `value` is a form of, or null.
   const exporting::Constant* constant_behind(Name value) const {
     while (const Node* node = index.producer(value)) {
-      const bool keeps = is_op(node, {"Transpose", "Cast", "Slice", "Sum"}) || node->op_type().ends_with("uantizeLinear");
+      const bool keeps =
+          is_op(node, {"Transpose", "Cast", "Slice", "Sum"}) || node->op_type().ends_with("uantizeLinear");
       if (!keeps || (node->op_type() == "Sum" && node->input_size() != 1)) return nullptr;
       value = input_of(*node, 0);
     }
@@ -79,8 +80,10 @@ std::vector<QuantizedNode> quantized_nodes(const std::filesystem::path& path) {
   const CodeTypes types(source.graph);
   std::vector<QuantizedNode> found;
   for (const Node* node : types.index.nodes) {
-    if (types.hands_on(node) || node->op_type().ends_with("uantizeLinear") || is_op(node, {"Shape"})) continue;
-    QuantizedNode entry{node->name(), node->op_type(), "", types.of_table(*node), types.of(input_of(*node, 2))};
+    if (types.hands_on(node) || node->op_type().ends_with("uantizeLinear") || is_op(node, {"Shape"}))
+      continue;
+    QuantizedNode entry{node->name(), node->op_type(), "", types.of_table(*node),
+                        types.of(input_of(*node, 2))};
     for (const Name& input : {input_of(*node, 1), input_of(*node, 0)}) {
       if (std::string type = types.of(input); !type.empty())
         (types.is_stored(input) ? entry.weights : entry.activation) = std::move(type);

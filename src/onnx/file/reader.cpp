@@ -16,8 +16,8 @@ namespace {
 onnx::ModelProto parse_model(const std::filesystem::path& path) {
   const uint64_t size = regular_file_size(path);
   if (size > std::numeric_limits<int32_t>::max()) {
-    fail("'{}' has {} bytes, and no ONNX file can pass 2 GB. Save the model with external data.", path.string(),
-         size);
+    fail("'{}' has {} bytes, and no ONNX file can pass 2 GB. Save the model with external data.",
+         path.string(), size);
   }
   refuse_lfs_pointer(path);
   std::ifstream stream(path, std::ios::binary);

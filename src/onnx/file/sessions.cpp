@@ -71,7 +71,8 @@ std::shared_ptr<const Sessions::Tapped> Sessions::tapped(const Parts* parts,
 
 std::vector<Tensor> Sessions::run_float(const Parts* parts, const TensorMap& feeds,
                                         const std::vector<Name>& outputs) {
-  std::vector<const Place*> watching = parts != nullptr ? watching_places(*parts) : std::vector<const Place*>();
+  std::vector<const Place*> watching =
+      parts != nullptr ? watching_places(*parts) : std::vector<const Place*>();
   const auto opened = tapped(parts, watching);
   std::erase_if(watching, [&](const Place* place) { return !opened->outlets.contains(place->value); });
   std::vector<Name> fetched = outputs;
@@ -89,7 +90,8 @@ std::vector<Tensor> Sessions::run_float(const Parts* parts, const TensorMap& fee
   for (const Place* place : watching) {
     const size_t position = positions.at(place->value);
     const bool has_shapes = !opened->outlets.at(place->value).shapes.empty();
-    for (const Tensor& x : Outlet::tensors(values.at(position), has_shapes ? values.at(position + 1) : Tensor()))
+    for (const Tensor& x :
+         Outlet::tensors(values.at(position), has_shapes ? values.at(position + 1) : Tensor()))
       show(*parts, *place, x);
   }
   values.resize(outputs.size());

@@ -10,7 +10,8 @@ namespace wrapq::exporting {
 /// Runs a file's graph in its two forms, and opens each anew only when it has changed.
 class Sessions {
  public:
-  Sessions(const Graph& source, std::shared_ptr<Runtime> runtime) : source_(source), runtime_(std::move(runtime)) {}
+  Sessions(const Graph& source, std::shared_ptr<Runtime> runtime)
+      : source_(source), runtime_(std::move(runtime)) {}
 
   /// The float graph's outputs. Each activation then goes through the sites that watch it, as steps have left
   /// it. `parts` is null for a model that is not prepared.

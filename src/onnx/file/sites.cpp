@@ -12,10 +12,31 @@ using Kind = Layer::Kind;
 
 /// Ops that compute new values, which an integer-only device would keep rounded.
 bool computes_activation(const Node& node) {
-  return is_op(&node, {"Add", "Sum", "Mul", "MatMul", "LayerNormalization", "RMSNormalization", "BatchNormalization",
-                       "InstanceNormalization", "GroupNormalization", "Softmax", "Gelu", "Relu", "LeakyRelu", "PRelu",
-                       "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Swish", "Mish", "Elu", "Resize",
-                       "AveragePool", "GlobalAveragePool"});
+  return is_op(&node, {"Add",
+                       "Sum",
+                       "Mul",
+                       "MatMul",
+                       "LayerNormalization",
+                       "RMSNormalization",
+                       "BatchNormalization",
+                       "InstanceNormalization",
+                       "GroupNormalization",
+                       "Softmax",
+                       "Gelu",
+                       "Relu",
+                       "LeakyRelu",
+                       "PRelu",
+                       "Clip",
+                       "Sigmoid",
+                       "Tanh",
+                       "HardSigmoid",
+                       "HardSwish",
+                       "Swish",
+                       "Mish",
+                       "Elu",
+                       "Resize",
+                       "AveragePool",
+                       "GlobalAveragePool"});
 }
 
 class SiteFinder {
@@ -32,7 +53,8 @@ class SiteFinder {
   void visit(const Node& node) {
     FileLayer* layer = parts_.layer_at(&node);
     const auto follows_layer = [&](const Name& name) { return learned_.contains(name); };
-    if (layer != nullptr || (!is_op(&node, {"Shape", "Size"}) && std::ranges::any_of(values_read_by(node), follows_layer)))
+    if (layer != nullptr ||
+        (!is_op(&node, {"Shape", "Size"}) && std::ranges::any_of(values_read_by(node), follows_layer)))
       learned_.insert(node.output().begin(), node.output().end());
     if (layer != nullptr) return add_layer(*layer);
     const auto found = parts_.types.find(node.output(0));
@@ -98,7 +120,8 @@ class SiteFinder {
   }
 
   bool leads_to_softmax(const Node* node) const {
-    while (is_op(node, {"Reshape", "Cast", "Add", "Max", "Where"})) node = parts_.index.sole_reader(node->output(0));
+    while (is_op(node, {"Reshape", "Cast", "Add", "Max", "Where"}))
+      node = parts_.index.sole_reader(node->output(0));
     return is_op(node, {"Softmax"});
   }
 

@@ -44,7 +44,8 @@ class SpaceWalk {
   }
 
   bool flattens(const Node* node) const {
-    return is_op(node, {"Flatten", "Reshape", "Squeeze"}) && pools_globally(parts_.index.producer(node->input(0)));
+    return is_op(node, {"Flatten", "Reshape", "Squeeze"}) &&
+           pools_globally(parts_.index.producer(node->input(0)));
   }
 
   bool is_flat(const Name& value) const {
@@ -75,7 +76,8 @@ class SpaceWalk {
     if (FileLayer* writer = parts_.layer_making(value)) {
       Layer& layer = writer->layer;
       space.writers.push_back(&layer);
-      is_closed &= layer.kind == Kind::convolution && layer.weight.size(0) == channels_ && layer.weight.dim() == rank_;
+      is_closed &=
+          layer.kind == Kind::convolution && layer.weight.size(0) == channels_ && layer.weight.dim() == rank_;
     } else {
       is_closed &= pass(parts_.index.producer(value));
     }

@@ -35,8 +35,7 @@ void check_dims(const TensorProto& tensor) {
 
 Tensor owned_bytes(std::string&& text) {
   const auto owner = std::make_shared<std::string>(std::move(text));
-  return at::from_blob(
-      owner->data(), {std::ssize(*owner)}, [owner](void* /*data*/) {}, at::kByte);
+  return at::from_blob(owner->data(), {std::ssize(*owner)}, [owner](void* /*data*/) {}, at::kByte);
 }
 
 /// The bytes of a list of numbers, of which each gives its lowest `width`.
@@ -87,7 +86,8 @@ const Tensor& StoredTensors::mapped(const std::string& location) {
   const auto size = static_cast<int64_t>(regular_file_size(file));
   // A download cache links both the model and its data into one other folder.
   const fs::path real = fs::canonical(file);
-  if (!lies_in(real, fs::canonical(folder)) && real.parent_path() != fs::canonical(files.front()).parent_path())
+  if (!lies_in(real, fs::canonical(folder)) &&
+      real.parent_path() != fs::canonical(files.front()).parent_path())
     refuse();
   refuse_lfs_pointer(file);
   files.push_back(file);
@@ -106,8 +106,8 @@ Tensor StoredTensors::external_bytes(const TensorProto& tensor, std::optional<in
   const Tensor& file = mapped(location);
   const int64_t length = usual_length.value_or(file.numel() - offset);
   if (offset > file.numel() || length > file.numel() - offset) {
-    fail("'{}' has {} bytes, and ends before the tensor '{}' does. Download it again.", location, file.numel(),
-         tensor.name());
+    fail("'{}' has {} bytes, and ends before the tensor '{}' does. Download it again.", location,
+         file.numel(), tensor.name());
   }
   return file.narrow(0, offset, length);
 }
@@ -142,8 +142,8 @@ std::optional<Constant> StoredTensors::take(TensorProto& tensor) {
     return constant;
   }
   if (reinterpret_cast<uintptr_t>(bytes.const_data_ptr()) % width != 0) bytes = bytes.clone();
-  const Tensor values = bytes.numel() == 0 ? at::empty(constant.dims, *dtype)
-                                           : bytes.view(*dtype).view(constant.dims);
+  const Tensor values =
+      bytes.numel() == 0 ? at::empty(constant.dims, *dtype) : bytes.view(*dtype).view(constant.dims);
   constant.load = [values] { return values; };
   return constant;
 }

@@ -50,7 +50,9 @@ class Tapping {
  private:
   Name flat(const Name& x) { return graph_.add("Reshape", {x, graph_.ints({-1})}); }
   Name joined(const Name& a, const Name& b) { return graph_.add("Concat", {a, b}, {{"axis", 0}}); }
-  Name nothing(DataType type) { return graph_.constant(fmt::format("Empty({})", int{type}), at::empty({0}), type); }
+  Name nothing(DataType type) {
+    return graph_.constant(fmt::format("Empty({})", int{type}), at::empty({0}), type);
+  }
 
   Outlet flattened(const Name& value) {
     const Name shape = graph_.add("Shape", {value});

@@ -66,8 +66,7 @@ Tensor stand_in_for(const Tensor& weight, at::ScalarType type) {
   if (!weight.is_cpu()) return at::zeros(weight.sizes(), weight.options().dtype(type));
   void* zeros = std::calloc(weight.numel() + 1, c10::elementSize(type));
   if (zeros == nullptr) throw std::bad_alloc();
-  return at::from_blob(
-      zeros, weight.sizes(), [](void* data) { std::free(data); }, at::TensorOptions(type));
+  return at::from_blob(zeros, weight.sizes(), [](void* data) { std::free(data); }, at::TensorOptions(type));
 }
 
 /// An op between its start and its end.

@@ -114,24 +114,17 @@ Translators elementwise_translators() {
       {"sin", unary("Sin")},
       {"sqrt", unary("Sqrt")},
       {"rsqrt", [](const Call& call) { return call.add("Reciprocal", {unary("Sqrt")(call)}); }},
-      {"square",
-       [](const Call& call) {
-         return call.add("Mul", {call.input(), call.input()});
-       }},
+      {"square", [](const Call& call) { return call.add("Mul", {call.input(), call.input()}); }},
 
       {"gelu", gelu},
       {"hardsigmoid",
-       [](const Call& call) {
-         return call.add("HardSigmoid", {call.input()}, {{"alpha", 1.F / 6}});
-       }},
+       [](const Call& call) { return call.add("HardSigmoid", {call.input()}, {{"alpha", 1.F / 6}}); }},
       {"hardswish", unary("HardSwish")},
       {"hardtanh", [](const Call& call) { return clamp_between(call, "min_val", "max_val"); }},
       {"leaky_relu", leaky_relu},
       {"relu", unary("Relu")},
       {"relu6",
-       [](const Call& call) {
-         return call.add("Clip", {call.input(), call.number(0), call.number(6)});
-       }},
+       [](const Call& call) { return call.add("Clip", {call.input(), call.number(0), call.number(6)}); }},
       {"sigmoid", unary("Sigmoid")},
       {"silu", silu},
       {"tanh", unary("Tanh")},

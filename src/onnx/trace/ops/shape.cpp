@@ -182,9 +182,7 @@ Translators shape_translators() {
       {"amax", reduction("ReduceMax")},
       {"amin", reduction("ReduceMin")},
       {"cumsum",
-       [](const Call& call) {
-         return call.add("CumSum", {call.input(), call.value(call[1], at::kLong)});
-       }},
+       [](const Call& call) { return call.add("CumSum", {call.input(), call.value(call[1], at::kLong)}); }},
       {"softmax", along_axis("Softmax")},
       {"log_softmax", along_axis("LogSoftmax")},
   };
