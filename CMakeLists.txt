@@ -49,7 +49,7 @@ set_source_files_properties(src/analysis/error_tally.cpp src/steps/gptq.cpp PROP
 target_precompile_headers(wrapq_wrappers PRIVATE <torch/nn/module.h> <torch/nn/pimpl.h>)
 if(WRAPQ_ONNX)
   include(cmake/Onnx.cmake)
-  wrapq_add_folder(wrapq_onnx src/onnx wrapq_onnx_library)
+  wrapq_add_folder(wrapq_onnx src/onnx wrapq_onnx_library nlohmann_json::nlohmann_json)
   target_precompile_headers(wrapq_onnx PRIVATE <onnx/onnx-ml.pb.h>)
   target_compile_definitions(wrapq PUBLIC WRAPQ_WITH_ONNX)
 endif()

@@ -18,5 +18,7 @@
 
 #ifdef WRAPQ_WITH_ONNX
 #include "wrapq/onnx/export.h"
+#include "wrapq/onnx/inspect.h"
 #include "wrapq/onnx/model.h"
+#include "wrapq/onnx/variants.h"
 #endif

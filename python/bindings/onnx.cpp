@@ -71,8 +71,13 @@ void bind_onnx_model(py::module_& module) {
 
 }  // namespace
 
+void bind_inspect(py::module_& module);
+void bind_variants(py::module_& module);
+
 void bind_onnx(py::module_& module) {
   bind_onnx_model(module);
+  bind_inspect(module);
+  bind_variants(module);
   module.def("check_exportable", &check_exportable, "model"_a, "length"_a, Work());
   module.def(
       "export_onnx",
@@ -82,7 +87,7 @@ void bind_onnx(py::module_& module) {
         ExportOptions options{.example = example, .length = length, .progress = interruptible(progress)};
         if (max_file_bytes) options.max_file_bytes = *max_file_bytes;
         const auto result = export_onnx(model, path, options);
-        return std::pair(result.files, result.bytes);
+        return std::tuple(result.files, result.bytes, result.clamped);
       },
       "model"_a, "path"_a, "example"_a, "length"_a, "max_file_bytes"_a, "progress"_a, Work());
 }

@@ -82,7 +82,7 @@ py::class_<Value> value_class(py::module_& module, const char* name, const char*
 }
 
 void bind_format(py::module_& module) {
-  static constexpr std::array kKinds{"integer", "e4m3", "e5m2", "e2m1", "nf4"};
+  static constexpr std::array kKinds{"integer", "e4m3", "e5m2", "e2m1", "nf4", "bnb_fp4"};
   value_class<Format>(module, "Format", "A set of values that a tensor can be rounded to, before scaling.")
       .def(py::init(&Format::named), "name"_a)
       .def_static("named", &Format::named, "name"_a)
@@ -100,10 +100,11 @@ void bind_format(py::module_& module) {
 Spec make_spec(const std::string& format, std::optional<Granularity> granularity, std::optional<int64_t> axis,
                int64_t group_size, std::optional<bool> symmetric, bool dynamic, bool power_of_two,
                const ObserverArgument& observer, const std::optional<std::map<std::string, double>>& options,
-               bool float16_scale) {
+               bool float16_scale, bool searched) {
   Spec spec{format, granularity, axis, group_size, symmetric, dynamic, power_of_two, observer_name(observer)};
   if (options) spec.observer_options = *options;
   spec.float16_scale = float16_scale;
+  spec.searched = searched;
   spec.validate();
   return spec;
 }
@@ -113,7 +114,7 @@ void bind_spec(py::module_& module) {
       .def(py::init(&make_spec), "format"_a = "int8", py::kw_only(), "granularity"_a = py::none(),
            "axis"_a = py::none(), "group_size"_a = 0, "symmetric"_a = py::none(), "dynamic"_a = false,
            "power_of_two"_a = false, "observer"_a = "minmax", "observer_options"_a = py::none(),
-           "float16_scale"_a = false)
+           "float16_scale"_a = false, "searched"_a = false)
       .def_readwrite("format", &Spec::format)
       .def_readwrite("granularity", &Spec::granularity)
       .def_readwrite("axis", &Spec::axis)
@@ -121,6 +122,7 @@ void bind_spec(py::module_& module) {
       .def_readwrite("symmetric", &Spec::symmetric)
       .def_readwrite("dynamic", &Spec::dynamic)
       .def_readwrite("power_of_two", &Spec::power_of_two)
+      .def_readwrite("searched", &Spec::searched)
       .def_readwrite("float16_scale", &Spec::float16_scale)
       .def_property(
           "observer", [](const Spec& self) { return self.observer; },
@@ -144,12 +146,13 @@ void bind_target(py::module_& module) {
       .def_readonly("weight_only_block", &Target::weight_only_block);
 }
 
-Recipe make_recipe(const std::string& preset, const std::string& target, std::optional<Placement> placement,
-                   const SpecField& weights, const SpecField& tables, const SpecField& inputs,
-                   const SpecField& activations, const SpecField& kv_cache, const std::optional<Steps>& steps,
-                   const std::optional<Names>& skip, const std::optional<Overrides>& overrides,
-                   int64_t step_samples) {
-  Recipe recipe(preset, target);
+Recipe make_recipe(const std::string& preset, const std::optional<std::string>& target,
+                   std::optional<Placement> placement, const SpecField& weights, const SpecField& tables,
+                   const SpecField& inputs, const SpecField& activations, const SpecField& kv_cache,
+                   const std::optional<Steps>& steps, const std::optional<Names>& skip,
+                   const std::optional<Overrides>& overrides, int64_t step_samples,
+                   std::optional<bool> float16) {
+  Recipe recipe(preset, target.value_or(""));
   if (placement) recipe.placement = *placement;
   assign_spec(recipe.weights, weights);
   assign_spec(recipe.tables, tables);
@@ -160,6 +163,7 @@ Recipe make_recipe(const std::string& preset, const std::string& target, std::op
   if (skip) recipe.skip = *skip;
   if (overrides) assign_overrides(recipe, *overrides);
   recipe.step_samples = step_samples;
+  recipe.float16 = float16.value_or(recipe.float16);
   recipe.validate();
   return recipe;
 }
@@ -170,10 +174,10 @@ void bind_recipe(py::module_& module) {
       "What to quantize and how: a preset, and what differs from it. None leaves tensors in float.");
   const py::ellipsis preset;
   recipe
-      .def(py::init(&make_recipe), "preset"_a = "w8a8", "target"_a = "onnxruntime", py::kw_only(),
+      .def(py::init(&make_recipe), "preset"_a = "w8a8", "target"_a = py::none(), py::kw_only(),
            "placement"_a = py::none(), "weights"_a = preset, "tables"_a = preset, "inputs"_a = preset,
            "activations"_a = preset, "kv_cache"_a = preset, "steps"_a = py::none(), "skip"_a = py::none(),
-           "overrides"_a = py::none(), "step_samples"_a = Recipe().step_samples)
+           "overrides"_a = py::none(), "step_samples"_a = Recipe().step_samples, "float16"_a = py::none())
       .def_static("presets", &Recipe::presets)
       .def_static("from_json", &Recipe::from_json, "text"_a)
       .def("to_json", &Recipe::to_json)
@@ -186,6 +190,10 @@ void bind_recipe(py::module_& module) {
       .def_readwrite("placement", &Recipe::placement)
       .def_property(
           "steps", [](const Recipe& self) { return self.steps; }, &assign_steps)
+      .def_readwrite("optional_steps", &Recipe::optional_steps)
+      .def_readwrite("float16", &Recipe::float16)
+      .def_readwrite("skip_ops", &Recipe::skip_ops)
+      .def_readwrite("accuracy_level", &Recipe::accuracy_level)
       .def_readwrite("step_samples", &Recipe::step_samples)
       .def_readwrite("skip", &Recipe::skip)
       .def_property("overrides", &overrides_of, &assign_overrides)

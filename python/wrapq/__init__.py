@@ -46,6 +46,7 @@ from wrapq._C import (
     TensorError,
     TextConfig,
     TextOutputs,
+    VariantOptions,
     Verdict,
     __version__,
     apply_rope,
@@ -64,6 +65,7 @@ from wrapq._C import (
     slice_range,
     summarize_steps,
     unpack_codes,
+    variant_recipe,
     write_safetensors,
 )
 from wrapq.checkpoints import load, save
@@ -71,6 +73,7 @@ from wrapq.comparison import compare
 from wrapq.data import Batches, read_batches
 from wrapq.distributed import TorchPeers
 from wrapq.export import ExportResult, check_exportable, export_onnx
+from wrapq.inspection import diff, inspect, recover_recipe
 from wrapq.observers import register_observer
 from wrapq.onnx_model import OnnxModel, quantized_nodes
 from wrapq.pipeline import DisabledScope, calibrate, convert, needs_data, prepare, quantize, quantizers
@@ -95,11 +98,13 @@ from wrapq.shells.layers import (
 )
 from wrapq.shells.text_model import QuantTextModel, sample_text
 from wrapq.steps import StepNotes, register_step, step_notes
+from wrapq.variants import VARIANT_SUFFIXES, Variants
 from wrapq.verdicts import verdict
 from wrapq.views import as_model
 
 __all__ = [
     "HISTOGRAM_BINS",
+    "VARIANT_SUFFIXES",
     "Batch",
     "Batches",
     "ChannelOp",
@@ -161,6 +166,8 @@ __all__ = [
     "TextConfig",
     "TextOutputs",
     "TorchPeers",
+    "VariantOptions",
+    "Variants",
     "Verdict",
     "Wrapper",
     "__version__",
@@ -172,10 +179,12 @@ __all__ = [
     "compare",
     "convert",
     "dequantize_tensor",
+    "diff",
     "export_onnx",
     "export_pretrained",
     "fake_quantize",
     "histogram",
+    "inspect",
     "load",
     "make_observer",
     "min_max",
@@ -190,6 +199,7 @@ __all__ = [
     "read_pretrained_weights",
     "read_safetensors",
     "real_tokens",
+    "recover_recipe",
     "register_observer",
     "register_step",
     "sample_text",
@@ -199,6 +209,7 @@ __all__ = [
     "step_notes",
     "summarize_steps",
     "unpack_codes",
+    "variant_recipe",
     "verdict",
     "with_target",
     "write_safetensors",

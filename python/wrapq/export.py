@@ -17,6 +17,8 @@ class ExportResult(NamedTuple):
 
     files: list[Path]
     bytes: int
+    # How many constants, such as masks, were brought within the range of float16.
+    clamped: int
 
 
 def check_exportable(model: nn.Module, length: int | None = None) -> None:

@@ -91,7 +91,7 @@ def quantize(
     """
     prepared = prepare(model, recipe)
     unused = None
-    if needs_data(prepared):
+    if needs_data(prepared) or (data is not None and has_optional_steps(prepared)):
         calibrate(prepared, data, progress=progress, resume=resume, device=device, peers=peers)
     elif verdict and data is not None:
         unused = islice(batches_in(data), BATCHES_FOR_VERDICT)
@@ -107,6 +107,12 @@ def quantize(
 def needs_data(model: nn.Module) -> bool:
     """Whether `calibrate` has anything to learn."""
     return _C.needs_data(as_model(model))
+
+
+def has_optional_steps(model: nn.Module) -> bool:
+    """Whether `calibrate` can make use of data that it does not need."""
+    recipe = as_model(model).recipe
+    return recipe is not None and recipe.optional_steps and bool(recipe.steps)
 
 
 class Quantizers(dict[str, _C.Quantizer]):

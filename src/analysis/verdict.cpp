@@ -80,7 +80,7 @@ class Measurement {
 
   void add_outputs(const Batch& batch) {
     // Each run has its own copy, since a model may change its input in place.
-    const auto expected = in_float(quantizers_, [&] { return model_.run(copy_of(batch)); });
+    const auto expected = model_.run_unrounded(copy_of(batch));
     const auto actual = model_.run(copy_of(batch));
     if (expected.size() != actual.size())
       fail("the model gives {} outputs in float and {} quantized.", expected.size(), actual.size());

@@ -170,12 +170,15 @@ void calibrate_at_once(Model& model, std::vector<Batch> batches, Portions& rest,
 
 }  // namespace
 
-bool needs_data(Model& model) { return has_steps_to_run(model) || !observing_sites(model).empty(); }
+bool needs_data(Model& model) {
+  return (has_steps_to_run(model) && !model.preparation()->recipe.optional_steps) ||
+         !observing_sites(model).empty();
+}
 
 void calibrate(Model& model, const BatchSource& data, const Progress& progress,
                const CalibrateOptions& options) {
   Preparation& preparation = open_preparation(model, "calibrate");
-  if (!needs_data(model)) return;
+  if (!needs_data(model) && !(data && has_steps_to_run(model))) return;
   // Steps leave tensors in the model that a later backward pass may need.
   const c10::InferenceMode ordinary_tensors(false);
   const c10::NoGradGuard no_gradients;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/names.h"
+#include "core/scale_search.h"
 #include "core/stages.h"
 #include "wrapq/core/pipeline.h"
 
@@ -61,10 +62,12 @@ void round_weights(Model& model, const Progress& progress) {
     } else {
       // The kernels read half types too, and a large table would not fit in float32.
       const bool as_stored = layer->weight_site.role == Role::table && !layer->is_transformed();
-      const Tensor values = as_stored ? layer->weight : layer->float_weight();
+      const Tensor values = (as_stored ? layer->weight : layer->float_weight()).contiguous();
       // A tied weight must suit every layer that reads it.
       const auto [first, last] = readers.equal_range(&quantizer);
       for (auto reader = first; reader != last; ++reader) reader->second->observe_weight(values);
+      if (quantizer.spec().searched && values.dim() == 2)
+        quantizer.set_scaling(searched_scaling(values, quantizer.spec(), layer->target->negative_scales));
       quantizer.freeze();
       layer->round_weight(values);
     }
@@ -92,7 +95,7 @@ void convert(Model& model, const Progress& progress) {
   // A later backward pass needs the scales, and refuses inference tensors.
   const c10::InferenceMode ordinary_tensors(false);
   const c10::NoGradGuard no_gradients;
-  if (has_steps_to_run(model)) {
+  if (has_steps_to_run(model) && !preparation.recipe.optional_steps) {
     fail(
         "convert: the recipe's steps have not run, since the model has seen no calibration data through "
         "calibrate. Call calibrate first, or prepare with steps=[].");

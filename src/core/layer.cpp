@@ -19,7 +19,7 @@ constexpr int kLargestPairSum = 128;
 constexpr double kBiasRoom = 1 << 29;
 
 bool is_narrow_integer(const Site& site) {
-  if (!site.quantizer || !site.quantizer->enabled || site.quantizer->spec().dynamic) return false;
+  if (!site.quantizer || !site.quantizer->enabled) return false;
   const Format format = Format::named(site.quantizer->spec().format);
   return format.is_integer() && format.bits <= 8;
 }
@@ -118,6 +118,14 @@ void Layer::divide_outputs(const Tensor& factor) {
 }
 
 bool Layer::has_integer_operands() const {
+  return has_byte_operands() && !input_site.quantizer->spec().dynamic;
+}
+
+bool Layer::has_dynamic_operands() const {
+  return has_byte_operands() && input_site.quantizer->spec().dynamic;
+}
+
+bool Layer::has_byte_operands() const {
   if (!is_narrow_integer(input_site) || !is_narrow_integer(weight_site)) return false;
   const Spec& weights = weight_site.quantizer->spec();
   const bool by_output =
@@ -128,7 +136,7 @@ bool Layer::has_integer_operands() const {
 
 bool Layer::bounds_codes() const {
   return target != nullptr && target->saturating_products && kind != Kind::transposed_convolution &&
-         has_integer_operands() && weight_site.quantizer->spec().format == "int8";
+         has_byte_operands() && weight_site.quantizer->spec().format == "int8";
 }
 
 bool Layer::has_integer_bias() const {

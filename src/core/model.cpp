@@ -7,6 +7,7 @@
 #include <map>
 
 #include "core/rows.h"
+#include "wrapq/core/pipeline.h"
 
 namespace wrapq {
 namespace {
@@ -114,6 +115,11 @@ bool is_one_product(const Layer& layer) {
 }
 
 }  // namespace
+
+std::vector<Tensor> Model::run_unrounded(const Batch& batch) {
+  const DisabledScope disabled(quantizers(*this));
+  return run(batch);
+}
 
 std::vector<Group> Model::groups() {
   std::map<const void*, int> uses;

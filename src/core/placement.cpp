@@ -104,6 +104,11 @@ std::vector<Choice> default_choices(Model& model, const Recipe& recipe) {
     Choice choice{site, owners[site], spec_for_role(recipe, site->role)};
     const bool is_kernel = site->role == Role::weight && choice.layer->kind != Layer::Kind::linear;
     if (is_kernel && choice.spec && has_groups(*choice.spec)) choice.spec = recipe.tables;
+    // No runtime has a convolution that is quick on an input which it must first measure.
+    const bool feeds_kernel =
+        site->role == Role::input && choice.layer != nullptr && choice.layer->kind != Layer::Kind::linear;
+    if (feeds_kernel && choice.spec && choice.spec->dynamic && Target::named(recipe.target).packs_weights)
+      choice.spec.reset();
     choice.skipped = std::any_of(recipe.skip.begin(), recipe.skip.end(),
                                  [&](const std::string& pattern) { return pattern_covers(pattern, *site); });
     choices.push_back(std::move(choice));
@@ -198,7 +203,7 @@ void prepare(Model& model, const Recipe& recipe) {
   recipe.validate();
   const Target& target = Target::named(recipe.target);
   std::vector<Choice> choices = default_choices(model, recipe);
-  if (choices.empty()) fail("prepare: the model holds no layer that wrapq can quantize.");
+  if (choices.empty() && !recipe.float16) fail("prepare: the model holds no layer that wrapq can quantize.");
 
   std::vector<std::string> bare = model.bare_layers();
   std::vector<std::string> names = bare;
@@ -214,7 +219,7 @@ void prepare(Model& model, const Recipe& recipe) {
     apply_override(pattern, spec, choices);
   }
   const auto placed = make_quantizers(choices, target);
-  if (!bare.empty()) {
+  if (!bare.empty() && recipe.weights) {
     TORCH_WARN("prepare: these weighted layers cannot be quantized and stay in float: ", some_names(bare));
   }
 

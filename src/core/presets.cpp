@@ -8,8 +8,32 @@
 namespace wrapq {
 namespace {
 
-enum class Preset : std::uint8_t { w8a8, w8a16, w4a16, w4a8, npu, fp8 };
-constexpr std::array<std::string_view, 6> kPresetNames{"w8a8", "w8a16", "w4a16", "w4a8", "npu", "fp8"};
+enum class Preset : std::uint8_t {
+  w8a8,
+  w8a16,
+  w4a16,
+  w4a8,
+  npu,
+  fp8,
+  fp16,
+  q8,
+  int8,
+  uint8,
+  q4,
+  q4f16,
+  bnb4
+};
+constexpr std::array<std::string_view, 13> kPresetNames{
+    "w8a8", "w8a16", "w4a16", "w4a8", "npu", "fp8", "fp16", "q8", "int8", "uint8", "q4", "q4f16", "bnb4"};
+
+Preset preset_named(const std::string& name) { return enum_named<Preset>("preset", kPresetNames, name); }
+
+/// From here on, presets are the modes of Transformers.js.
+bool is_mode(Preset preset) { return preset >= Preset::fp16; }
+
+std::string target_for(const std::string& preset, const std::string& given) {
+  return !given.empty() ? given : is_mode(preset_named(preset)) ? "transformers.js" : "onnxruntime";
+}
 
 Spec integer_activations(int bits, const Target& target) {
   return {.format = fmt::format("{}int{}", target.asymmetric ? "u" : "", bits)};
@@ -20,11 +44,15 @@ Spec integer_activations(int bits, const Target& target) {
 std::vector<std::string> Recipe::presets() { return {kPresetNames.begin(), kPresetNames.end()}; }
 
 Recipe::Recipe(const std::string& preset, const std::string& target)
-    : preset(preset), target(target), weights(Spec{"int8"}), tables(Spec{"int8"}) {
-  const Target& runtime = Target::named(target);
+    : preset(preset), target(target_for(preset, target)), weights(Spec{"int8"}), tables(Spec{"int8"}) {
+  const Target& runtime = Target::named(this->target);
   const Spec four_bits{.format = "int4", .granularity = Granularity::group};
   steps = {"rotate", "equalize", "smooth", "hadamard", "gptq", "correct_bias", "promote"};
-  switch (enum_named<Preset>("preset", kPresetNames, preset)) {
+  const Preset chosen = preset_named(preset);
+  if (is_mode(chosen)) steps = {"smooth", "hadamard", "gptq", "correct_bias"};
+  optional_steps = is_mode(chosen);
+  float16 = chosen == Preset::fp16 || chosen == Preset::q4f16;
+  switch (chosen) {
     case Preset::w8a8:
       inputs = integer_activations(8, runtime);
       break;
@@ -48,6 +76,26 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
       break;
     case Preset::fp8:
       weights = inputs = Spec{"fp8_e4m3"};
+      break;
+    case Preset::fp16:
+      weights = tables = std::nullopt;
+      steps.clear();
+      break;
+    case Preset::uint8:
+      weights = tables = Spec{"uint8"};
+      [[fallthrough]];
+    case Preset::q8:
+    case Preset::int8:
+      inputs = Spec{.format = "uint8", .dynamic = true};
+      break;
+    case Preset::q4:
+    case Preset::q4f16:
+      weights = Spec{.format = "int4", .group_size = 32, .searched = true};
+      tables.reset();
+      break;
+    case Preset::bnb4:
+      weights = Spec{.format = "nf4", .group_size = 64, .searched = true};
+      tables.reset();
       break;
   }
 }

@@ -89,6 +89,7 @@ Json spec_to_json(const Spec& spec) {
   if (spec.dynamic) json["dynamic"] = true;
   if (spec.power_of_two) json["power_of_two"] = true;
   if (spec.float16_scale) json["float16_scale"] = true;
+  if (spec.searched) json["searched"] = true;
   json["observer"] = spec.observer;
   if (!spec.observer_options.empty()) json["observer_options"] = spec.observer_options;
   return json;
@@ -98,7 +99,7 @@ Spec spec_from_json(const Json& json) {
   if (json.is_string()) return {json.get<std::string>()};
   refuse_unknown_keys(json, "spec",
                       {"format", "granularity", "axis", "group_size", "symmetric", "dynamic", "power_of_two",
-                       "float16_scale", "observer", "observer_options"});
+                       "float16_scale", "searched", "observer", "observer_options"});
   Spec spec;
   std::string granularity;
   read_key<std::string>(json, "format", spec.format);
@@ -110,6 +111,7 @@ Spec spec_from_json(const Json& json) {
   read_key<bool>(json, "dynamic", spec.dynamic);
   read_key<bool>(json, "power_of_two", spec.power_of_two);
   read_key<bool>(json, "float16_scale", spec.float16_scale);
+  read_key<bool>(json, "searched", spec.searched);
   read_key<std::string>(json, "observer", spec.observer);
   read_key<std::map<std::string, double>>(json, "observer_options", spec.observer_options);
   return spec;
@@ -122,6 +124,10 @@ std::string Recipe::to_json() const {
     json[key] = this->*member ? spec_to_json(*(this->*member)) : Json();
   json["steps"] = steps;
   json["step_samples"] = step_samples;
+  json["optional_steps"] = optional_steps;
+  json["float16"] = float16;
+  json["skip_ops"] = skip_ops;
+  json["accuracy_level"] = accuracy_level;
   json["skip"] = skip;
   json["overrides"] = Json::array();
   for (const auto& [pattern, spec] : overrides) {
@@ -134,11 +140,13 @@ Recipe Recipe::from_json(const std::string& text) {
   const Json json = parse_versioned(text, "recipe", kRecipeVersion);
   refuse_unknown_keys(json, "recipe",
                       {"version", "preset", "target", "placement", "weights", "tables", "inputs",
-                       "activations", "kv_cache", "steps", "step_samples", "skip", "overrides"});
+                       "activations", "kv_cache", "steps", "step_samples", "optional_steps", "float16",
+                       "skip_ops", "accuracy_level", "skip", "overrides"});
   Recipe recipe;
   read_key<std::string>(json, "preset", recipe.preset);
-  read_key<std::string>(json, "target", recipe.target);
-  recipe = Recipe(recipe.preset, recipe.target);
+  std::string target;
+  read_key<std::string>(json, "target", target);
+  recipe = Recipe(recipe.preset, target);
   std::string placement = placement_name(recipe.placement);
   read_key<std::string>(json, "placement", placement);
   recipe.placement = placement_named(placement);
@@ -148,6 +156,10 @@ Recipe Recipe::from_json(const std::string& text) {
   }
   read_key<std::vector<std::string>>(json, "steps", recipe.steps);
   read_key<int64_t>(json, "step_samples", recipe.step_samples);
+  read_key<bool>(json, "optional_steps", recipe.optional_steps);
+  read_key<bool>(json, "float16", recipe.float16);
+  read_key<std::vector<std::string>>(json, "skip_ops", recipe.skip_ops);
+  read_key<int64_t>(json, "accuracy_level", recipe.accuracy_level);
   read_key<std::vector<std::string>>(json, "skip", recipe.skip);
   if (json.contains("overrides")) read_overrides(json["overrides"], recipe);
   return recipe;
@@ -160,6 +172,8 @@ void Recipe::validate() const {
   }
   for (const auto& entry : overrides) entry.second.validate();
   for (const std::string& step : steps) make_step(step);
+  if (accuracy_level < 0 || accuracy_level > 4)
+    fail("an accuracy level is from 0 to 4, not {}.", accuracy_level);
   if (step_samples < 1) fail("steps need at least one sample, and step_samples is {}.", step_samples);
 }
 

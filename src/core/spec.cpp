@@ -60,6 +60,11 @@ void Spec::validate() const {
   if (axis && granularity.value_or(Granularity::channel) != Granularity::channel) {
     fail("an axis needs the granularity 'channel', not '{}'.", granularity_name(*granularity));
   }
+  const bool has_groups = group_size > 0 || granularity == Granularity::group;
+  if (searched &&
+      (!has_groups || !parsed.is_signed || !is_symmetric() || dynamic || power_of_two || float16_scale))
+    fail("only the plain scales of a weight in signed, symmetric groups can be searched, and this is {}.",
+         describe());
   make_observer(*this);
 }
 
@@ -75,6 +80,7 @@ std::string Spec::describe() const {
   if (!is_symmetric()) text += ", asymmetric";
   if (power_of_two) text += ", power-of-two scales";
   if (float16_scale) text += ", float16 scales";
+  if (searched) text += ", searched scales";
   if (dynamic) return text + ", dynamic";
   return observer == "minmax" ? text : text + ", " + observer;
 }

@@ -7,7 +7,7 @@
 namespace wrapq {
 
 const Target& Target::named(std::string_view name) {
-  static const std::array<Target, 2> targets{
+  static const std::array<Target, 3> targets{
       Target{.name = "onnxruntime",
              .asymmetric = true,
              .negative_scales = true,
@@ -16,8 +16,20 @@ const Target& Target::named(std::string_view name) {
              .saturating_products = true,
              .weight_only_block = 32,
              .requantizes = true,
-             .reads_codes = true},
+             .reads_codes = true,
+             .newest_opset = 27},
       Target{.name = "tensorrt", .rounds_skip_inputs = true, .float16_scales = true},
+      // Transformers.js 3 runs on ONNX Runtime 1.21.
+      Target{.name = "transformers.js",
+             .asymmetric = true,
+             .negative_scales = true,
+             .wide_integers = true,
+             .integer_convolution_output = true,
+             .saturating_products = true,
+             .requantizes = true,
+             .reads_codes = true,
+             .packs_weights = true,
+             .newest_opset = 22},
   };
   std::vector<std::string> names;
   for (const Target& target : targets) {

@@ -16,11 +16,12 @@ struct NamedFormat {
   Format format;
 };
 
-constexpr std::array<NamedFormat, 4> kNamedFormats{{
+constexpr std::array<NamedFormat, 5> kNamedFormats{{
     {"fp8_e4m3", "fp8", {Format::Kind::e4m3, 8, true}},
     {"fp8_e5m2", "fp8_e5m2", {Format::Kind::e5m2, 8, true}},
     {"fp4_e2m1", "fp4", {Format::Kind::e2m1, 4, true}},
     {"nf4", "nf4", {Format::Kind::nf4, 4, true}},
+    {"bnb_fp4", "bnb_fp4", {Format::Kind::bnb_fp4, 4, true}},
 }};
 
 std::optional<Format> integer_format_named(std::string_view name) {
@@ -40,8 +41,9 @@ Format Format::named(std::string_view name) {
   for (const auto& entry : kNamedFormats) {
     if (name == entry.name || name == entry.short_name) return entry.format;
   }
-  throw std::invalid_argument("there is no format '" + std::string(name) +
-                              "'. Use int2 to int16, uint2 to uint16, fp8_e4m3, fp8_e5m2, fp4_e2m1 or nf4.");
+  throw std::invalid_argument(
+      "there is no format '" + std::string(name) +
+      "'. Use int2 to int16, uint2 to uint16, fp8_e4m3, fp8_e5m2, fp4_e2m1, nf4 or bnb_fp4.");
 }
 
 std::string Format::name() const {
@@ -58,7 +60,7 @@ float Format::lowest() const {
 
 float Format::highest() const {
   if (is_integer()) return static_cast<float>((1 << (is_signed ? bits - 1 : bits)) - 1);
-  return kind == Kind::nf4 ? 1 : kernels::float_grid(kind).highest;
+  return is_table() ? 1 : kernels::float_grid(kind).highest;
 }
 
 }  // namespace wrapq

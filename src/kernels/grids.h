@@ -91,9 +91,11 @@ constexpr FloatGrid float_grid(Format::Kind kind) {
   return kind == Format::Kind::e5m2 ? kE5M2 : kE2M1;
 }
 
-/// NormalFloat (QLoRA, Dettmers et al. 2023): 16 quantiles of a normal distribution, from -1 to 1.
-/// A value halfway between two takes the lower, and NaN gets the lowest code.
-struct Nf4Grid {
+/// 16 values from -1 to 1. NormalFloat's (QLoRA, Dettmers et al. 2023) are quantiles of a normal
+/// distribution. The others are the FP4 of bitsandbytes, which is not E2M1 and has zero twice. A value
+/// halfway between two takes the lower, and NaN gets the lowest code.
+template <bool kIsNormal>
+struct TableGrid {
   static constexpr int kLevels = 16;
 
   WRAPQ_PORTABLE static float level(int code) {
@@ -113,7 +115,9 @@ struct Nf4Grid {
                                        0.5626170039176941F,
                                        0.7229568362236023F,
                                        1.0F};
-    return kTable[code];
+    constexpr float kMagnitudes[kLevels / 2] = {0, 1.0F / 192, 1.0F / 6, 0.25F, 1.0F / 3, 0.5F, 2.0F / 3, 1};
+    if (kIsNormal) return kTable[code];
+    return code < kLevels / 2 ? 0 - kMagnitudes[kLevels / 2 - 1 - code] : kMagnitudes[code - kLevels / 2];
   }
 
   WRAPQ_PORTABLE static bool reaches(float quotient, int code) {
@@ -165,7 +169,8 @@ struct Arithmetic {
 template <class Use>
 void with_grid(const Format& format, Use use) {
   if (format.is_integer()) return use(IntegerGrid{format.lowest(), format.highest()});
-  if (format.kind == Format::Kind::nf4) return use(Nf4Grid{});
+  if (format.kind == Format::Kind::nf4) return use(TableGrid<true>{});
+  if (format.kind == Format::Kind::bnb_fp4) return use(TableGrid<false>{});
   return use(float_grid(format.kind));
 }
 

@@ -41,7 +41,8 @@ void refuse_overwriting(const OnnxModel& model, const std::filesystem::path& pat
 
 exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
   if (auto* file = dynamic_cast<OnnxModel*>(&model))
-    return model.preparation() ? exporting::marked_file(file->contents().parts())
+    return model.preparation() ? exporting::marked_file(file->contents().parts(),
+                                                        Target::named(model.preparation()->recipe.target))
                                : file->contents().source.graph;
   if (const auto* decoder = dynamic_cast<DecoderModel*>(&model)) {
     return options.length ? exporting::trace_fixed_text(decoder->text(), *options.length)
@@ -84,15 +85,17 @@ ExportResult export_onnx(Model& model, const std::filesystem::path& path, const 
   if (graph.proto.name().empty()) graph.proto.set_name("model");
   std::map<std::string, std::string> metadata = {{"wrapq.version", WRAPQ_VERSION},
                                                  {"wrapq.format_version", kExportFormatVersion}};
+  int64_t clamped = 0;
   if (preparation) {
     const std::vector<Layer*> layers = model.layers();
-    exporting::lower(graph, {layers.begin(), layers.end()}, Target::named(preparation->recipe.target));
+    clamped = exporting::lower(graph, {layers.begin(), layers.end()}, preparation->recipe);
     metadata["wrapq.recipe"] = preparation->recipe.to_json();
   }
   exporting::tidy(graph);
 
   ExportResult result{
       exporting::write_model(graph, metadata, path, options.max_file_bytes, options.progress)};
+  result.clamped = clamped;
   for (const auto& file : result.files) result.bytes += static_cast<int64_t>(regular_file_size(file));
   return result;
 }

@@ -58,6 +58,17 @@ DataType data_type(at::ScalarType type) {
   return found->second;
 }
 
+onnx::ModelProto own_header() {
+  constexpr int kOpset = 21;
+  constexpr int kIrVersion = 10;
+  onnx::ModelProto model;
+  model.set_ir_version(kIrVersion);
+  auto& opset = *model.add_opset_import();
+  opset.set_domain("");
+  opset.set_version(kOpset);
+  return model;
+}
+
 std::string parent_path(const std::string& name) {
   const auto dot = name.rfind('.');
   return dot == std::string::npos ? "" : name.substr(0, dot);

@@ -17,6 +17,9 @@ namespace wrapq::exporting {
 /// The node that stands where a site rounds, until the graph is lowered.
 inline constexpr const char* kMarker = "Marker";
 
+/// Of ONNX Runtime's own ops.
+inline constexpr const char* kRuntimeDomain = "com.microsoft";
+
 /// The type that a tensor has in the file. Every ordinary float type is float32.
 DataType data_type(at::ScalarType type);
 
@@ -30,6 +33,9 @@ using Dim = std::variant<int64_t, std::string>;
 
 void describe_value(const Name& name, DataType type, const std::vector<Dim>& dims,
                     onnx::ValueInfoProto& proto);
+
+/// That of a graph which wrapq builds.
+onnx::ModelProto own_header();
 
 /// An ONNX graph whose initializers are kept beside it, and the means to build one.
 class Graph {
@@ -67,8 +73,8 @@ class Graph {
   /// `stem`, numbered if it has been used.
   Name fresh(const std::string& stem);
 
-  /// The model around the graph. Empty for one of our own.
-  onnx::ModelProto header;
+  /// The model around the graph.
+  onnx::ModelProto header = own_header();
   onnx::GraphProto proto;
   std::map<Name, Constant> constants;
   /// The module path that new nodes are named under.

@@ -4,7 +4,10 @@
 #include <set>
 #include <string_view>
 
+#include "onnx/float16.h"
+#include "onnx/operators.h"
 #include "onnx/rounding.h"
+#include "onnx/tidy.h"
 
 namespace wrapq::exporting {
 namespace {
@@ -18,10 +21,19 @@ bool is_transparent(const Node& node) {
   return ops.contains(node.op_type());
 }
 
+bool have_same_grid(const Quantizer& a, const Quantizer& b) {
+  return &a == &b || (a.spec() == b.spec() && !a.spec().dynamic && a.scale().equal(b.scale()) &&
+                      a.zero_point().equal(b.zero_point()));
+}
+
 class Lowering {
  public:
-  Lowering(Graph& graph, const std::vector<const Layer*>& layers, const Target& target)
-      : graph_(graph), target_(target), nodes_(graph.take_nodes()), index_(nodes_) {
+  Lowering(Graph& graph, const std::vector<const Layer*>& layers, const Recipe& recipe)
+      : graph_(graph),
+        target_(Target::named(recipe.target)),
+        accuracy_level_(recipe.accuracy_level),
+        nodes_(graph.take_nodes()),
+        index_(nodes_) {
     for (const auto* layer : layers) layers_[&layer->weight_site] = layer;
     for (const Node* node : index_.nodes) {
       if (const auto* table = is_op(node, {"Gather"}) ? weight_marker(node->input(0)) : nullptr)
@@ -40,10 +52,37 @@ class Lowering {
       } else if (const auto* table = gathered_table(node)) {
         replacements_[node.output(0)] = dequantized_rows(graph_, quantizer_of(*table), shape_of(*table),
                                                          lowered(node.input(1)), node.name());
+      } else if (const Name product = product_on_codes(node); !product.empty()) {
+        replacements_[node.output(0)] = product;
+        graph_.unmerged_products.insert(node.output(0));
       } else {
         keep(node);
       }
     }
+  }
+
+  const Node* weight_of_product(const Node& product) const {
+    const auto* transpose =
+        is_op(&product, {"MatMul"}) ? producer(input_of(product, 1), "Transpose") : nullptr;
+    return transpose ? weight_marker(transpose->input(0)) : nullptr;
+  }
+
+  /// Empty unless the node is a Linear's product that becomes one of the runtime's own.
+  Name product_on_codes(const Node& node) {
+    const Layer* layer = layer_of(weight_of_product(node));
+    if (layer == nullptr) return "";
+    if (has_packed_product(*layer))
+      return packed_product(graph_, lowered(node.input(0)), *layer, node.name(), accuracy_level_);
+    const Node* input = producer(node.input(0), kMarker);
+    if (input == nullptr || !has_dynamic_product(*layer)) return "";
+    return dynamic_product(graph_, lowered(input->input(0)), *layer, node.name());
+  }
+
+  /// Whether the runtime should make floats of the weight as it loads the file.
+  bool is_folded(const Node& weight) const {
+    const Layer* layer = layer_of(&weight);
+    return target_.packs_weights && layer != nullptr && !layer->input_site.rounds() &&
+           is_foldable(quantizer_of(weight));
   }
 
   void keep(const Node& node) {
@@ -97,11 +136,13 @@ class Lowering {
     if (graph_.site_of(marker).role == Role::gain) {
       return dequantized_gain(graph_, quantizer, graph_.constants.at(marker.input(0)));
     }
+    if (const Layer* layer = layer_of(&marker); layer != nullptr && has_packed_product(*layer)) return "";
+    if (is_folded(marker)) return foldable_weight(graph_, quantizer, shape_of(marker));
     if (graph_.site_of(marker).is_constant())
       return dequantized_weight(graph_, quantizer, shape_of(marker), here({}));
     auto x = lowered(marker.input(0));
     const auto* previous = producer(marker.input(0), kMarker);
-    if (previous && &quantizer_of(*previous) == &quantizer) return x;
+    if (previous && have_same_grid(quantizer_of(*previous), quantizer)) return x;
     return round_activation(graph_, needs_fence(marker) ? fence(x) : x, quantizer, target_);
   }
 
@@ -110,7 +151,7 @@ class Lowering {
     const auto* source = origin(marker.input(0));
     if (!source) return false;
     // Two pairs in a row become one, and the integer Softmax is only approximate.
-    if (source->op_type() == kMarker) return &quantizer_of(*source) != &quantizer_of(marker);
+    if (source->op_type() == kMarker) return !have_same_grid(quantizer_of(*source), quantizer_of(marker));
     if (source->op_type() == "Softmax") return true;
     if (source->op_type() != "MatMul") return false;
     // Before a Q, a product stays on integers only if that Q is its one reader and gives the input's type.
@@ -120,8 +161,7 @@ class Lowering {
   }
 
   void lower_product(const Node& product, Node& kept) {
-    const auto* transpose = producer(product.input(1), "Transpose");
-    const auto* weight = transpose ? weight_marker(transpose->input(0)) : nullptr;
+    const auto* weight = weight_of_product(product);
     const auto* layer = layer_of(weight);
     if (!layer) {
       // Integer kernels take one scale for an activation.
@@ -132,7 +172,9 @@ class Lowering {
     }
     const auto& quantizer = quantizer_of(*weight);
     const Ints& shape = shape_of(*weight);
-    if (layer->runtime_input_block() > 0) {
+    if (is_folded(*weight)) {
+      graph_.unmerged_products.insert(product.output(0));
+    } else if (layer->runtime_input_block() > 0) {
       // A product becomes a MatMulNBits only if it has its constants to itself.
       const WeightForm own{.transposed = true, .copy = weight_only_uses_[&quantizer]++};
       kept.set_input(1, dequantized_weight(graph_, quantizer, shape, here(own)));
@@ -215,6 +257,7 @@ class Lowering {
 
   Graph& graph_;
   const Target& target_;
+  int64_t accuracy_level_;
   /// The marked graph. Every question about structure is asked of it.
   const Nodes nodes_;
   const Index index_;
@@ -228,8 +271,11 @@ class Lowering {
 
 }  // namespace
 
-void lower(Graph& graph, const std::vector<const Layer*>& layers, const Target& target) {
-  Lowering(graph, layers, target).run();
+int64_t lower(Graph& graph, const std::vector<const Layer*>& layers, const Recipe& recipe) {
+  Lowering(graph, layers, recipe).run();
+  if (!recipe.float16) return 0;
+  drop_unused(graph);
+  return convert_to_float16(graph, recipe.skip_ops);
 }
 
 }  // namespace wrapq::exporting

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "onnx/operators.h"
 #include "wrapq/core/error.h"
 
 namespace wrapq::exporting {
@@ -30,20 +31,6 @@ DataType code_type(const Format& format) {
   if (format.bits <= 8) return format.is_signed ? TensorProto::INT8 : TensorProto::UINT8;
   return format.is_signed ? TensorProto::INT16 : TensorProto::UINT16;
 }
-
-/// How Q and DQ are told which elements share a scale.
-struct ScaleLayout {
-  /// The shape of the scale and the zero point.
-  Ints dims;
-  std::optional<int64_t> axis;
-  int64_t block = 0;
-
-  std::vector<Attribute> attributes() const {
-    if (!axis) return {};
-    if (block == 0) return {{"axis", *axis}};
-    return {{"axis", *axis}, {"block_size", block}};
-  }
-};
 
 /// The axis counts from the end, since a scale that broadcasts may have fewer axes than its tensor.
 ScaleLayout broadcast_layout(const Tensor& scale) {
@@ -82,34 +69,7 @@ Name round_dynamically(Graph& graph, const Name& x) {
   return graph.add("DequantizeLinear", {codes, Graph::output(codes, 1), Graph::output(codes, 2)});
 }
 
-/// The constants that hold one weight.
-struct StoredWeight {
-  Name codes;
-  Name scale;
-  /// Empty if there is none.
-  Name zero_point;
-  ScaleLayout layout;
-};
-
 Name codes_name(const Quantizer& quantizer) { return quantizer.name() + ".codes"; }
-
-StoredWeight store_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape) {
-  const auto format = format_of(quantizer);
-  const auto type = code_type(format);
-  StoredWeight stored{.layout = weight_layout(quantizer, shape)};
-  stored.codes = graph.constant(codes_name(quantizer), {type, shape, [&] { return quantizer.codes(); }});
-
-  const auto scale = quantizer.scale().reshape(stored.layout.dims);
-  const bool fits_half = is_grouped(quantizer) && scale.to(at::kHalf).to(at::kFloat).equal(scale);
-  stored.scale = graph.constant(quantizer.name() + ".scale", scale,
-                                fits_half ? TensorProto::FLOAT16 : scale_type(quantizer));
-  // Integer kernels want even a zero point of 0, but one for every group would only fill the file.
-  if (format.is_integer() && (!is_grouped(quantizer) || quantizer.zero_point().any().item<bool>())) {
-    stored.zero_point = graph.constant(quantizer.name() + ".zero_point",
-                                       quantizer.zero_point().reshape(stored.layout.dims), type);
-  }
-  return stored;
-}
 
 /// Gather takes no 4-bit or FP8 tensor. A runtime widens those once, as it loads the file.
 Name gatherable(Graph& graph, const Name& constant) {
@@ -160,6 +120,27 @@ Name row_parameter(Graph& graph, const Name& constant, const ScaleLayout& layout
 
 }  // namespace
 
+StoredWeight store_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape) {
+  const auto format = format_of(quantizer);
+  if (format.is_table())
+    fail("export_onnx: '{}' is {}, which only the weight of a Linear can be.", quantizer.name(),
+         format.name());
+  const auto type = code_type(format);
+  StoredWeight stored{.layout = weight_layout(quantizer, shape)};
+  stored.codes = graph.constant(codes_name(quantizer), {type, shape, [&] { return quantizer.codes(); }});
+
+  const auto scale = quantizer.scale().reshape(stored.layout.dims);
+  const bool fits_half = is_grouped(quantizer) && scale.to(at::kHalf).to(at::kFloat).equal(scale);
+  stored.scale = graph.constant(quantizer.name() + ".scale", scale,
+                                fits_half ? TensorProto::FLOAT16 : scale_type(quantizer));
+  // Integer kernels want even a zero point of 0, but one for every group would only fill the file.
+  if (format.is_integer() && (!is_grouped(quantizer) || quantizer.zero_point().any().item<bool>())) {
+    stored.zero_point = graph.constant(quantizer.name() + ".zero_point",
+                                       quantizer.zero_point().reshape(stored.layout.dims), type);
+  }
+  return stored;
+}
+
 void check_form(const Site& site, const Target& target) {
   const auto& spec = site.quantizer->spec();
   const auto refuse = [&](const std::string& rule) {
@@ -167,7 +148,9 @@ void check_form(const Site& site, const Target& target) {
          rule);
   };
   const auto kind = format_of(*site.quantizer).kind;
-  if (kind == Format::Kind::e2m1 || kind == Format::Kind::nf4) refuse("ONNX opset 21 has no FP4 or NF4 type");
+  const bool is_packed = target.packs_weights && site.role == Role::weight && is_packable(spec);
+  if (kind == Format::Kind::e2m1 || (format_of(*site.quantizer).is_table() && !is_packed))
+    refuse("ONNX opset 21 has no FP4 or NF4 type");
   if (format_of(*site.quantizer).bits > 8 && !target.wide_integers)
     refuse(target.name + " takes no integer of more than 8 bits");
   if (site.is_constant()) return;

@@ -13,6 +13,31 @@ DataType activation_type(const Quantizer& quantizer, const Target& target);
 /// Rounds the activation `x` and back: a Q and a DQ.
 Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, const Target& target);
 
+/// How Q and DQ are told which elements share a scale.
+struct ScaleLayout {
+  /// The shape of the scale and the zero point.
+  Ints dims;
+  std::optional<int64_t> axis;
+  int64_t block = 0;
+
+  std::vector<Attribute> attributes() const {
+    if (!axis) return {};
+    if (block == 0) return {{"axis", *axis}};
+    return {{"axis", *axis}, {"block_size", block}};
+  }
+};
+
+/// The constants that hold one weight.
+struct StoredWeight {
+  Name codes;
+  Name scale;
+  /// Empty if there is none.
+  Name zero_point;
+  ScaleLayout layout;
+};
+
+StoredWeight store_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape);
+
 /// What happens to a matrix before its DQ. A runtime does all of it once, as it loads the file.
 struct WeightForm {
   bool transposed = false;

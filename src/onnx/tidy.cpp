@@ -21,7 +21,6 @@ void prune_nodes(GraphProto& part, std::unordered_set<Name>& needed) {
     for (GraphProto* inner : subgraphs_of(node)) prune_nodes(*inner, needed);
   }
   erase_messages(*part.mutable_node(), [&](const Node& node) { return !is_needed(node); });
-  part.clear_value_info();
 }
 
 void prune(Graph& graph) {
@@ -95,9 +94,14 @@ void copy_constants_into_subgraphs(Graph& graph) {
   }
 }
 
-void tidy(Graph& graph) {
+void drop_unused(Graph& graph) {
   prune(graph);
   fold_transposes(graph);
+}
+
+void tidy(Graph& graph) {
+  drop_unused(graph);
+  for (GraphProto* part : all_graphs(graph.proto)) part->clear_value_info();
   name_outputs(graph);
   copy_constants_into_subgraphs(graph);
   prune(graph);

@@ -13,8 +13,6 @@ namespace {
 
 using onnx::TensorProto;
 
-constexpr int kOpset = 21;
-constexpr int kIrVersion = 10;
 /// Runtimes can map external tensors that start on a page.
 constexpr int64_t kPageBytes = 4096;
 
@@ -95,11 +93,14 @@ FilePlan plan_files(const Graph& graph, const std::string& model_fields, const s
 /// All of a model but its graph.
 onnx::ModelProto header_for(const Graph& graph, const std::map<std::string, std::string>& metadata) {
   onnx::ModelProto model = graph.header;
-  if (model.opset_import().empty()) {
-    model.set_ir_version(kIrVersion);
+  bool lacks_domain = false;
+  for_each_node(graph.proto.node(),
+                [&](const Node& node) { lacks_domain |= node.domain() == kRuntimeDomain; });
+  for (const auto& opset : model.opset_import()) lacks_domain &= opset.domain() != kRuntimeDomain;
+  if (lacks_domain) {
     auto& opset = *model.add_opset_import();
-    opset.set_domain("");
-    opset.set_version(kOpset);
+    opset.set_domain(kRuntimeDomain);
+    opset.set_version(1);
   }
   model.set_producer_name("wrapq");
   model.set_producer_version(WRAPQ_VERSION);

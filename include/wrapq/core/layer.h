@@ -49,6 +49,8 @@ class WRAPQ_API Layer {
 
   /// Whether input and weight are rounded as 8-bit integer kernels take them.
   bool has_integer_operands() const;
+  /// The same, for an input whose scale is found as it passes.
+  bool has_dynamic_operands() const;
   /// The scale of the int32 bias that the target wants, one an output channel, or undefined for a float bias.
   Tensor bias_scale() const;
   /// Whether that scale is too fine for the bias, as may be if the weight's was chosen before the input's.
@@ -91,6 +93,7 @@ class WRAPQ_API Layer {
   void mark_rounded();
 
  private:
+  bool has_byte_operands() const;
   bool has_integer_bias() const;
   Tensor fingerprint() const;
 

@@ -95,6 +95,8 @@ class WRAPQ_API Model {
 
   /// The float outputs for `batch`.
   virtual std::vector<Tensor> run(const Batch& batch) = 0;
+  /// The same with nothing rounded.
+  virtual std::vector<Tensor> run_unrounded(const Batch& batch);
   /// Runs as much of the model as its quantizers need to see.
   virtual void observe(const Batch& batch) { run(batch); }
   /// Calibration data of the model's own making; empty if it cannot make any.

@@ -18,7 +18,8 @@ WRAPQ_API Placement placement_named(std::string_view name);
 
 /// What to quantize and how. An unset spec leaves those tensors in float.
 struct WRAPQ_API Recipe {
-  explicit Recipe(const std::string& preset = "w8a8", const std::string& target = "onnxruntime");
+  /// With no target, the preset's own.
+  explicit Recipe(const std::string& preset = "w8a8", const std::string& target = "");
   static std::vector<std::string> presets();
 
   /// Versioned JSON. Unknown keys are refused.
@@ -43,6 +44,14 @@ struct WRAPQ_API Recipe {
   std::vector<std::string> steps;
   /// Steps learn from at most this many samples, the first. All samples set the ranges.
   int64_t step_samples = 256;
+  /// The steps run if `calibrate` is given data, and the model can be converted without.
+  bool optional_steps = false;
+  /// Export stores all other weights in float16, and computes in it wherever that is safe.
+  bool float16 = false;
+  /// ONNX op types whose nodes get neither 8 bits nor float16.
+  std::vector<std::string> skip_ops;
+  /// MatMulNBits's attribute of that name, from 1 to 4. 0 leaves it out.
+  int64_t accuracy_level = 0;
   /// Globs on the name of a quantizer or of any module above it. `*` crosses dots.
   std::vector<std::string> skip;
   /// Globs as in `skip`, each with the spec for what it matches. The last match wins.

@@ -28,6 +28,8 @@ struct WRAPQ_API Spec {
   std::map<std::string, double> observer_options;
   /// The scale is a float16 number, and an ONNX file's Quantize and Dequantize work in that type.
   bool float16_scale = false;
+  /// For a weight in signed, symmetric groups: each scale is the one with the least squared error.
+  bool searched = false;
 
   /// Throws if the fields contradict each other, or name an unknown format or observer.
   void validate() const;

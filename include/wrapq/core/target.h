@@ -32,8 +32,13 @@ struct WRAPQ_API Target {
   bool rounds_skip_inputs = false;
   /// Its kernels take float16 scales.
   bool float16_scales = false;
+  /// It is given ONNX Runtime's own products for 4-bit weights, and makes floats of other weights that
+  /// meet float inputs once, as it loads them.
+  bool packs_weights = false;
+  /// The newest opset that it loads, or 0 if that is not known.
+  int64_t newest_opset = 0;
 
-  /// "onnxruntime" or "tensorrt".
+  /// "onnxruntime", "tensorrt" or "transformers.js".
   static const Target& named(std::string_view name);
 };
 

@@ -23,6 +23,8 @@ struct ExportResult {
   /// The model, and then its external data if it has any.
   std::vector<std::filesystem::path> files;
   int64_t bytes = 0;
+  /// How many constants, such as masks, were brought within the range of float16.
+  int64_t clamped = 0;
 };
 
 /// Throws if a prepared model's specs, or the fixed `length`, would be refused. No calibration is then

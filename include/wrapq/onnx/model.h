@@ -56,6 +56,7 @@ class WRAPQ_API OnnxModel : public Model {
   std::vector<std::string> bare_layers() override;
   void place_for_target(const Target& target, const SiteFilter& is_skipped) override;
   std::vector<Tensor> run(const Batch& batch) override;
+  std::vector<Tensor> run_unrounded(const Batch& batch) override;
   std::vector<Group> groups() override;
   std::vector<ChannelSpace> channel_spaces() override;
   std::vector<Batch> split(const Batch& batch) override;
@@ -67,10 +68,11 @@ class WRAPQ_API OnnxModel : public Model {
 
   /// For the library's own use.
   struct Contents;
+  explicit OnnxModel(std::unique_ptr<Contents> contents);
   Contents& contents() const { return *contents_; }
 
  private:
-  explicit OnnxModel(std::unique_ptr<Contents> contents);
+  std::vector<std::pair<std::string, Tensor>> outputs_for(const Batch& batch, bool as_exported);
 
   std::unique_ptr<Contents> contents_;
   std::shared_ptr<Preparation> preparation_;

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from wrapq import _C
-from wrapq.cli import compare, quantize
+from wrapq.cli import compare, diff, inspect, quantize
 from wrapq.cli.ranks import joined_ranks, own_rank
 
-_COMMANDS = {"quantize": quantize, "compare": compare}
+_COMMANDS = {"quantize": quantize, "compare": compare, "inspect": inspect, "diff": diff}
 _BAD_INPUT = 2
 _INTERRUPTED = 130
 # The csv module's own limit is less than one long document.

@@ -24,7 +24,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     presets = ", ".join(_C.Recipe.presets())
     add = parser.add_argument
     add("--recipe", default="w8a8", metavar="NAME|FILE", help=f"{presets} or a JSON file (default: w8a8)")
-    add("--target", metavar="T", help="the runtime: onnxruntime (default) or tensorrt")
+    add("--target", metavar="T", help="the runtime: onnxruntime, tensorrt or transformers.js (default: the preset's)")
     add("--steps", metavar="none|A,B", help="replace the recipe's steps")
     add("--kv-cache", metavar="FORMAT", help="round keys and values too, to a format such as int8")
     add("--skip", action="append", default=[], metavar="GLOB", help="leave in float; may be repeated")

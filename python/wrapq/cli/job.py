@@ -131,7 +131,7 @@ def _check_options(arguments: argparse.Namespace, source: ModelSource, recipe: w
         raise wrapq.Error(
             f"--kv-cache is for the decoders that wrapq implements, and '{arguments.model}' is none."
         )
-    if source.form is Form.PRETRAINED and recipe.steps and arguments.calibration is None:
+    if source.form is Form.PRETRAINED and recipe.steps and not recipe.optional_steps and arguments.calibration is None:
         raise _no_calibration(recipe)
     has_text = any(data_files(path)[0] is Kind.TEXT for path in _data_paths(arguments))
     if source.form is Form.ONNX and arguments.length is not None and not has_text:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import json
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from wrapq.cli.summary import summary as summary
 from wrapq.data import DEFAULT_WINDOWS
 from wrapq.data.inputs import Feed
 from wrapq.foreign import refusing
-from wrapq.pipeline import BATCHES_FOR_VERDICT
+from wrapq.pipeline import BATCHES_FOR_VERDICT, has_optional_steps
 from wrapq.shells.text_model import Progress
 from wrapq.speed import Kernel, Speed, kernels_used, measure_speed, open_session
 from wrapq.staging import staged
@@ -96,7 +97,7 @@ def _calibrate(
     job: Job, arguments: argparse.Namespace, journal: Path, progress: Progress, watch: Stopwatch
 ) -> tuple[dict[str, Any] | None, int]:
     """Says what the model saw, or None if it needed no data, and how many groups an earlier run had done."""
-    if not wrapq.needs_data(job.model):
+    if not wrapq.needs_data(job.model) and not (job.calibration and has_optional_steps(job.model)):
         return None, 0
     reached: dict[str, int] = {}
 
@@ -137,6 +138,8 @@ def _write(
     with staged(arguments.output) as draft:
         length = None if job.float_files else arguments.length
         written = wrapq.export_onnx(job.model, draft, length=length, progress=progress)
+        if written.clamped:
+            warnings.warn(f"{written.clamped} constants were clamped to fit float16.", stacklevel=1)
         watch.lap(_LAST_STAGE, "write the file")
         if is_runnable:
             with refusing("ONNX Runtime cannot load the quantized model, so it was not written"):
@@ -170,7 +173,7 @@ def _finish(
         watch.lap(_LAST_STAGE, "verdict")
     is_onnx = bool(job.float_files)
     # ONNX Runtime's CPU says nothing of a file for another runtime.
-    is_runnable = is_onnx and (target == "onnxruntime" or bool(arguments.providers))
+    is_runnable = is_onnx and (target != "tensorrt" or bool(arguments.providers))
     files, speed, kernels = _write(job, arguments, is_runnable, progress, watch)
     if arguments.save is not None:
         wrapq.save(job.model, arguments.save)

@@ -12,6 +12,8 @@ using Kind = Layer::Kind;
 
 /// A narrower table would be little smaller with its scales, and is seldom an embedding.
 constexpr int64_t kNarrowestTable = 16;
+/// In a smaller model the last layer is too much of the whole to count as a head.
+constexpr size_t kFewestLayersWithHead = 12;
 
 /// `values` with one entry an output, if they vary only along the axis that has `trailing` axes after it.
 Tensor per_output(const Tensor& values, int64_t outputs, int64_t trailing, int64_t most_axes) {
@@ -211,6 +213,21 @@ Affine affine_making(const Parts& parts, const Name& value, int64_t width) {
   return {parameter_of(parts, product, {0, 1}, width), shift};
 }
 
+/// A head that is a table's twin, or a classifier's Gemm, is too sensitive for fewer bits than a table gets.
+void find_heads(Parts& parts) {
+  std::unordered_set<const void*> tables;
+  for (const FileLayer& found : parts.layers) {
+    if (found.layer.kind == Kind::embedding) tables.insert(found.layer.weight.unsafeGetTensorImpl());
+  }
+  for (FileLayer& found : parts.layers) {
+    const Node* reader = parts.index.sole_reader(found.output);
+    const bool classifies = is_op(found.node, {"Gemm"}) && is_op(reader, {"Identity"}) &&
+                            parts.layers.size() >= kFewestLayersWithHead;
+    if (classifies || tables.contains(found.layer.weight.unsafeGetTensorImpl()))
+      found.layer.weight_site.role = Role::table;
+  }
+}
+
 void find_affines(Parts& parts) {
   for (const FileLayer& layer : parts.layers) {
     const Name& value = layer.input();
@@ -235,6 +252,7 @@ void find_layers(Parts& parts) {
     parts.layers_by_node[layer.node] = parts.layers_by_output[layer.output] = &layer;
     parts.scaled_like[layer.output] = &layer.layer;
   }
+  find_heads(parts);
   find_affines(parts);
 }
 

@@ -4,6 +4,8 @@
 #include <limits>
 #include <unordered_set>
 
+#include "onnx/operators.h"
+
 namespace wrapq::exporting {
 namespace {
 
@@ -26,11 +28,6 @@ bool is_changed(const Layer& layer) {
   return layer.input_site.rounds() || layer.weight_site.rounds() || layer.is_transformed();
 }
 
-bool has_fixed_shape(const onnx::TypeProto_Tensor& type) {
-  return type.has_shape() &&
-         std::ranges::all_of(type.shape().dim(), [](const auto& dim) { return dim.has_dim_value(); });
-}
-
 /// Raising the opset makes new nodes, so here a node is known by its first output.
 class Marking {
  public:
@@ -48,11 +45,15 @@ class Marking {
         graph.proto.input(), [](const auto& input) { return !has_fixed_shape(input.type().tensor_type()); });
   }
 
-  void run() {
-    for (Node& node : graph_.take_nodes()) {
+  void mark_inputs() {
+    for (const auto& input : graph_.proto.input()) round_for_all(input.name());
+  }
+
+  void run(Nodes nodes) {
+    for (Node& node : nodes) {
       if (absorbed_.contains(node.output(0))) continue;
       for (Name& input : *node.mutable_input()) input = renamed(replacements_, input);
-      for (auto* inner : subgraphs_of(node)) graph_.within(*inner, [&] { run(); });
+      for (auto* inner : subgraphs_of(node)) graph_.within(*inner, [&] { run(graph_.take_nodes()); });
       graph_.scope = node.name();
       if (const auto layer = layers_.find(node.output(0)); layer != layers_.end()) {
         const FileLayer& found = *layer->second;
@@ -91,10 +92,13 @@ class Marking {
     }
     for (auto [entry, end] = parameters_.equal_range(key); entry != end; ++entry)
       node.set_input(entry->second.first, entry->second.second);
-    append(std::move(node));
-    if (!is_rounded(key)) return;
-    const DataType type = parts_.place_of(key)->type;
-    finish(key, graph_.widen(key, type), type);
+    round_for_all(append(std::move(node)));
+  }
+
+  void round_for_all(const Name& value) {
+    if (!is_rounded(value)) return;
+    const DataType type = parts_.place_of(value)->type;
+    finish(value, graph_.widen(value, type), type);
   }
 
   /// Lets `y`, which is float32, stand for `value` from here on.
@@ -184,6 +188,7 @@ class Marking {
     node.add_input(graph_.add("Transpose", {weight}, {{"perm", Ints{1, 0}}}));
     Name y = append(std::move(node));
     if (rank > 2 && (!bias.empty() || has_dynamic_batch(found))) graph_.unmerged_products.insert(y);
+    if (y != found.output && is_rounded(y)) y = graph_.mark(y, *parts_.place_of(y)->site);
     if (!bias.empty()) y = graph_.add("Add", {y, bias});
     return addend.empty() ? y : graph_.add("Add", {y, graph_.widen(addend, found.type)});
   }
@@ -231,10 +236,20 @@ class Marking {
 
 }  // namespace
 
-Graph marked_file(const Parts& parts) {
+Graph marked_file(const Parts& parts, const Target& target) {
   Graph graph = parts.graph;
-  if (std::ranges::any_of(parts.sites, needs_newer_opset)) raise_opset(graph, kOpsetOfOtherForms);
-  Marking(parts, graph).run();
+  std::unordered_set<const Site*> sites(parts.sites.begin(), parts.sites.end());
+  for (const FileLayer& found : parts.layers) {
+    if (found.layer.weight_site.rounds() && has_packed_product(found.layer))
+      sites.erase(&found.layer.weight_site);
+  }
+  bound_opset(graph, std::ranges::any_of(sites, needs_newer_opset) ? kOpsetOfOtherForms : 0,
+              target.newest_opset);
+  // The inputs' markers go before all nodes.
+  Nodes nodes = graph.take_nodes();
+  Marking marking(parts, graph);
+  marking.mark_inputs();
+  marking.run(std::move(nodes));
   return graph;
 }
 

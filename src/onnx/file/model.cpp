@@ -31,6 +31,14 @@ bool is_quantized(const Node& node) {
          op == "GatherBlockQuantized";
 }
 
+std::vector<Tensor> floats_among(const std::vector<std::pair<std::string, Tensor>>& outputs) {
+  std::vector<Tensor> floats;
+  for (const auto& output : outputs) {
+    if (output.second.is_floating_point()) floats.push_back(output.second);
+  }
+  return floats;
+}
+
 /// Counts the rows that each layer reads.
 class RowCounter : public Tap {
  public:
@@ -53,6 +61,8 @@ std::string float_reason(const Layer& layer, const Preparation& preparation) {
   if (!layer.weight_site.quantizer->enabled) return "its weight's quantizer is switched off";
   if (layer.kind == Layer::Kind::embedding || !preparation.recipe.inputs) return "";
   if (input.quantizer && input.quantizer->enabled) return "";
+  if (!input.quantizer && preparation.recipe.inputs->dynamic && layer.kind != Layer::Kind::linear)
+    return "its input stays in float, since a dynamic convolution is slower than a float one";
   if (input.quantizer)
     return input.quantizer->frozen() ? "its input's quantizer is switched off"
                                      : "no calibration batch reached it";
@@ -71,12 +81,13 @@ OnnxModel::Contents::Contents(exporting::Source read, std::shared_ptr<Runtime> r
 exporting::Parts& OnnxModel::Contents::parts() {
   if (parts_) return *parts_;
   exporting::for_each_node(source.graph.proto.node(), [&](const Node& node) {
-    if (!is_quantized(node)) return;
+    // Without a runtime the graph is only being read, and is what is left of a quantized one.
+    if (!runtime || !is_quantized(node)) return;
     fail("'{}' is already quantized: its node '{}' is a {}. Give the float model instead.",
          source.files.front().string(), node.name(), node.op_type());
   });
   const c10::InferenceMode ordinary_tensors(false);
-  return parts_.emplace(source.graph, *runtime);
+  return parts_.emplace(source.graph, runtime.get());
 }
 
 OnnxModel::OnnxModel(const std::filesystem::path& path, std::shared_ptr<Runtime> runtime) {
@@ -90,8 +101,7 @@ OnnxModel::OnnxModel(std::unique_ptr<Contents> contents) : contents_(std::move(c
 OnnxModel::~OnnxModel() = default;
 
 std::unique_ptr<OnnxModel> OnnxModel::float_copy() const {
-  return std::unique_ptr<OnnxModel>(
-      new OnnxModel(std::make_unique<Contents>(contents_->source, contents_->runtime)));
+  return std::make_unique<OnnxModel>(std::make_unique<Contents>(contents_->source, contents_->runtime));
 }
 
 const std::vector<std::filesystem::path>& OnnxModel::files() const { return contents_->source.files; }
@@ -120,6 +130,15 @@ void OnnxModel::place_for_target(const Target& target, const SiteFilter& is_skip
 
 void OnnxModel::set_preparation(std::shared_ptr<Preparation> preparation) {
   preparation_ = std::move(preparation);
+  if (!preparation_ || preparation_->converted) return;
+  const std::vector<std::string>& ops = preparation_->recipe.skip_ops;
+  for (FileLayer& found : contents_->parts().layers) {
+    Layer& layer = found.layer;
+    const bool has_bytes =
+        layer.weight_site.quantizer && Format::named(layer.weight_site.quantizer->spec().format).bits > 4;
+    if (!has_bytes || std::ranges::find(ops, found.node->op_type()) == ops.end()) continue;
+    for (Site* site : {&layer.input_site, &layer.weight_site, &layer.output_site}) site->quantizer.reset();
+  }
 }
 
 std::vector<OnnxNode> OnnxModel::nodes() {
@@ -143,31 +162,35 @@ std::vector<OnnxNode> OnnxModel::nodes() {
   return listed;
 }
 
-std::vector<std::pair<std::string, Tensor>> OnnxModel::forward(const Batch& batch) {
+std::vector<std::pair<std::string, Tensor>> OnnxModel::outputs_for(const Batch& batch, bool as_exported) {
   const TensorMap feeds = exporting::feeds_for(inputs(), batch);
   std::vector<Name> names;
   for (const OnnxValue& output : outputs()) {
     if (output.dtype) names.push_back(output.name);
   }
   const c10::NoGradGuard no_gradients;
-  const exporting::Parts* parts = preparation_ ? &contents_->parts() : nullptr;
-  const bool rounds =
-      parts != nullptr && Tap::current() == nullptr && std::ranges::any_of(parts->sites, &Site::rounds);
+  exporting::Sessions& sessions = contents_->sessions;
   const std::vector<Tensor> values =
-      rounds
-          ? contents_->sessions.run_rounded(*parts, Target::named(preparation_->recipe.target), feeds, names)
-          : contents_->sessions.run_float(parts, feeds, names);
+      as_exported ? sessions.run_rounded(contents_->parts(), preparation_->recipe, feeds, names)
+                  : sessions.run_float(preparation_ ? &contents_->parts() : nullptr, feeds, names);
   std::vector<std::pair<std::string, Tensor>> named;
   for (size_t i = 0; i < names.size(); ++i) named.emplace_back(names[i], values.at(i));
   return named;
 }
 
-std::vector<Tensor> OnnxModel::run(const Batch& batch) {
-  std::vector<Tensor> floats;
-  for (const auto& output : forward(batch)) {
-    if (output.second.is_floating_point()) floats.push_back(output.second);
-  }
-  return floats;
+std::vector<std::pair<std::string, Tensor>> OnnxModel::forward(const Batch& batch) {
+  const bool is_rounded =
+      preparation_ && preparation_->converted &&
+      (preparation_->recipe.float16 || std::ranges::any_of(contents_->parts().sites, &Site::rounds));
+  return outputs_for(batch, is_rounded && Tap::current() == nullptr);
+}
+
+std::vector<Tensor> OnnxModel::run(const Batch& batch) { return floats_among(forward(batch)); }
+
+std::vector<Tensor> OnnxModel::run_unrounded(const Batch& batch) {
+  const DisabledScope unobserved(preparation_ ? quantizers(*this)
+                                              : std::vector<std::shared_ptr<Quantizer>>());
+  return floats_among(outputs_for(batch, /*as_exported=*/false));
 }
 
 std::vector<Batch> OnnxModel::split(const Batch& batch) {

@@ -16,10 +16,10 @@ class ModuleNames {
   std::string for_layer(const Node& node);
   /// The same, followed by the op.
   std::string for_op(const Node& node);
-
- private:
+  /// `name`, numbered if it has been given.
   std::string claim(const std::string& name);
 
+ private:
   std::unordered_set<std::string> taken_;
   std::unordered_map<std::string, int> repeats_;
 };

@@ -13,11 +13,29 @@
 namespace wrapq::exporting {
 namespace {
 
-int64_t opset_of(const onnx::ModelProto& model) {
-  for (const auto& opset : model.opset_import()) {
-    if (opset.domain().empty()) return opset.version();
+std::pair<int64_t, int64_t> ir_versions_for(int64_t opset) {
+  if (opset > 22) return {11, 13};
+  return {opset < 13 ? 4 : opset < 21 ? 7 : 10, 10};
+}
+
+/// Gives inference a standard op of the same type and shape in place of each of the runtime's packed
+/// products.
+void unpack_products(onnx::GraphProto& top) {
+  for (auto* part : all_graphs(top)) {
+    for (Node& node : *part->mutable_node()) {
+      if (node.op_type() != "MatMulNBits" && node.op_type() != "MatMulBnb4") continue;
+      const Name weight = node.output(0) + ".weight";
+      describe_value(weight, onnx::TensorProto::FLOAT,
+                     {int_attribute(node, "K", 0), int_attribute(node, "N", 0)}, *top.add_input());
+      const Name x = input_of(node, 0);
+      node.clear_input();
+      node.add_input(x);
+      node.add_input(weight);
+      node.clear_attribute();
+      node.clear_domain();
+      node.set_op_type("MatMul");
+    }
   }
-  return 0;
 }
 
 /// The model as ONNX's own tools take it, with inputs in place of its large constants.
@@ -99,8 +117,21 @@ void complete_ranks(const Graph& graph, ValueTypes& types) {
 
 }  // namespace
 
+int64_t opset_of(const onnx::ModelProto& model) {
+  for (const auto& opset : model.opset_import()) {
+    if (opset.domain().empty()) return opset.version();
+  }
+  return 0;
+}
+
+bool has_fixed_shape(const onnx::TypeProto_Tensor& type) {
+  return type.has_shape() &&
+         std::ranges::all_of(type.shape().dim(), [](const auto& dim) { return dim.has_dim_value(); });
+}
+
 ValueTypes infer_types(const Graph& graph) {
   onnx::ModelProto model = without_weights(graph);
+  unpack_products(*model.mutable_graph());
   try {
     onnx::shape_inference::InferShapes(model, onnx::OpSchemaRegistry::Instance(),
                                        onnx::ShapeInferenceOptions(false, 0, /*data_prop_val=*/true));
@@ -121,17 +152,23 @@ ValueTypes infer_types(const Graph& graph) {
   return types;
 }
 
-void raise_opset(Graph& graph, int64_t least) {
+void bound_opset(Graph& graph, int64_t least, int64_t most) {
   const int64_t present = opset_of(graph.header);
-  if (present >= least || present == 0) return;
+  const int64_t wanted = std::max(most > 0 ? std::min(present, most) : present, least);
+  if (present == 0) return;
+  // A runtime refuses a newer IR than it knows, even if the file uses nothing of it.
+  const auto [oldest_ir, newest_ir] = ir_versions_for(wanted);
+  graph.header.set_ir_version(std::clamp(graph.header.ir_version(), oldest_ir, newest_ir));
+  if (wanted == present) return;
   onnx::ModelProto raised;
   try {
-    raised = onnx::version_conversion::ConvertVersion(without_weights(graph), static_cast<int>(least));
+    raised = onnx::version_conversion::ConvertVersion(without_weights(graph), static_cast<int>(wanted));
   } catch (const std::exception& error) {
     const std::string_view message = error.what();
     fail(
-        "its opset is {}, and ONNX cannot raise it to {}, which this needs. Export the model at opset {}: {}",
-        present, least, least, message.substr(0, message.find('\n')));
+        "its opset is {}, and ONNX cannot convert it to {}, which this needs. Export the model at that "
+        "opset: {}",
+        present, wanted, message.substr(0, message.find('\n')));
   }
   onnx::GraphProto& converted = *raised.mutable_graph();
   graph.proto.mutable_node()->Swap(converted.mutable_node());
@@ -140,11 +177,8 @@ void raise_opset(Graph& graph, int64_t least) {
     if (!graph.constants.contains(tensor.name())) *graph.proto.add_initializer() = std::move(tensor);
   }
   for (auto& opset : *graph.header.mutable_opset_import()) {
-    if (opset.domain().empty()) opset.set_version(least);
+    if (opset.domain().empty()) opset.set_version(wanted);
   }
-  constexpr int64_t kOpsetWithNibbles = 21;
-  graph.header.set_ir_version(
-      std::max<int64_t>(graph.header.ir_version(), least < kOpsetWithNibbles ? 7 : 10));
   StoredTensors none({});
   normalize(graph, none);
 }

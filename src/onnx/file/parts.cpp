@@ -11,7 +11,7 @@ typename Map::mapped_type or_null(const Map& map, const typename Map::key_type& 
 
 }  // namespace
 
-Parts::Parts(const Graph& graph, Runtime& runtime)
+Parts::Parts(const Graph& graph, Runtime* runtime)
     : graph(graph), index(graph.proto.node()), types(infer_types(graph)), weights(graph, index, runtime) {
   find_layers(*this);
   find_sites(*this);
@@ -28,6 +28,11 @@ std::optional<int> Parts::rank_of(const Name& value) const {
   const auto found = types.find(value);
   if (found == types.end() || !found->second.has_shape()) return {};
   return found->second.shape().dim_size();
+}
+
+bool moves_values(const Node& node) {
+  return is_op(&node, {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Expand",
+                       "MaxPool", "Relu", "Clip", "Cast", "Dropout"});
 }
 
 const Node* rectifier_after(const Parts& parts, const Name& value) {

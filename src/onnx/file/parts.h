@@ -35,7 +35,7 @@ struct Place {
   Site* site = nullptr;
   Name value;
   DataType type = onnx::TensorProto::FLOAT;
-  /// The node whose site it is.
+  /// The node whose site it is. Null for an input of the model.
   const Node* node = nullptr;
   /// The input of that node which it rounds. Unset if it rounds the value for all readers.
   std::optional<int> input;
@@ -62,7 +62,7 @@ struct Affine {
 
 /// A float graph as layers and sites. It points into the graph.
 struct Parts {
-  Parts(const Graph& graph, Runtime& runtime);
+  Parts(const Graph& graph, Runtime* runtime);
 
   FileLayer* layer_at(const Node* node) const;
   /// The layer that `value` comes out of.
@@ -92,6 +92,9 @@ struct Parts {
   std::unordered_map<Name, FileLayer*> layers_by_output;
   std::unordered_map<Name, const Place*> places_by_value;
 };
+
+/// Whether the node's outputs hold only values of its first input, or zero and bounds in their place.
+bool moves_values(const Node& node);
 
 /// The passes that fill `Parts`, in this order.
 void find_layers(Parts& parts);

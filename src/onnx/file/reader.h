@@ -13,7 +13,8 @@ struct Source {
   std::vector<std::filesystem::path> files;
 };
 
-/// Reads a model, and raises it to at least `least_opset`. Its errors name the file.
+/// Reads a model, and with a `least_opset` brings it between that and the newest that runs. Its errors name
+/// the file.
 Source read_model(const std::filesystem::path& path, int64_t least_opset = 0);
 
 /// Throws if the file is what Git leaves in place of one that it has not fetched.

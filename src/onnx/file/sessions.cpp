@@ -98,17 +98,18 @@ std::vector<Tensor> Sessions::run_float(const Parts* parts, const TensorMap& fee
   return values;
 }
 
-std::vector<Tensor> Sessions::run_rounded(const Parts& parts, const Target& target, const TensorMap& feeds,
+std::vector<Tensor> Sessions::run_rounded(const Parts& parts, const Recipe& recipe, const TensorMap& feeds,
                                           const std::vector<Name>& outputs) {
   std::vector<int64_t> revisions;
   for (const Site* site : parts.sites) revisions.push_back(site->rounds() ? site->quantizer->revision() : 0);
   std::unique_lock lock(opening_);
   if (!rounded_ || revisions != rounded_revisions_) {
     rounded_.reset();
-    Graph graph = marked_file(parts);
+    const Target& target = Target::named(recipe.target);
+    Graph graph = marked_file(parts, target);
     std::vector<const Layer*> layers;
     for (const FileLayer& found : parts.layers) layers.push_back(&found.layer);
-    lower(graph, layers, target);
+    lower(graph, layers, recipe);
     tidy(graph);
     rounded_ = runtime_->open(encode_model(graph, /*optimize=*/target.requantizes));
     rounded_revisions_ = std::move(revisions);

@@ -17,7 +17,7 @@ class Sessions {
   /// it. `parts` is null for a model that is not prepared.
   std::vector<Tensor> run_float(const Parts* parts, const TensorMap& feeds, const std::vector<Name>& outputs);
   /// The outputs of the graph that export would write.
-  std::vector<Tensor> run_rounded(const Parts& parts, const Target& target, const TensorMap& feeds,
+  std::vector<Tensor> run_rounded(const Parts& parts, const Recipe& recipe, const TensorMap& feeds,
                                   const std::vector<Name>& outputs);
 
  private:

@@ -57,15 +57,29 @@ class SiteFinder {
         (!is_op(&node, {"Shape", "Size"}) && std::ranges::any_of(values_read_by(node), follows_layer)))
       learned_.insert(node.output().begin(), node.output().end());
     if (layer != nullptr) return add_layer(*layer);
-    const auto found = parts_.types.find(node.output(0));
-    if (absorbed_.contains(&node) || !follows_layer(node.output(0)) || found == parts_.types.end() ||
-        !is_float(found->second.elem_type()) || !computes_activation(node)) {
-      return;
+    const auto type = float_type(node.output(0));
+    if (type && !absorbed_.contains(&node) && !parts_.weights.is_constant(node.output(0)) &&
+        !is_op(&node, {"Identity"}) && (computes_activation(node) || !moves_values(node))) {
+      add_op(node, *type, follows_layer(node.output(0)) && computes_activation(node));
     }
-    add_op(node, static_cast<DataType>(found->second.elem_type()));
+  }
+
+  void visit_input(const Name& input) {
+    const auto type = float_type(input);
+    if (!type) return;
+    Site& site = parts_.own_sites.emplace_back(Role::optional);
+    site.name = names_.claim(input) + ".output_quantizer";
+    parts_.sites.push_back(&site);
+    parts_.places_by_value[input] = &parts_.places.emplace_back(Place{&site, input, *type});
   }
 
  private:
+  std::optional<DataType> float_type(const Name& value) const {
+    const auto found = parts_.types.find(value);
+    if (found == parts_.types.end() || !is_float(found->second.elem_type())) return {};
+    return static_cast<DataType>(found->second.elem_type());
+  }
+
   void name(Site& site, const Node& node, const std::string& module, const std::string& last) {
     site.name = module + "." + last;
     site.aliases = {dotted_name(node) + "." + last, node.name() + "." + last};
@@ -94,7 +108,11 @@ class SiteFinder {
       add({&layer.input_site, found.input(), found.type, found.node, 0}, layer.name, "input_quantizer");
     }
     name(layer.weight_site, *found.node, layer.name, "weight_quantizer");
-    const Name output = layer.kind == Kind::convolution ? rectified(found.output) : found.output;
+    if (layer.kind == Kind::linear && !found.absorbed.empty()) {
+      Site& product = parts_.own_sites.emplace_back(Role::optional);
+      add({&product, found.node->output(0), found.type, found.node}, layer.name, "product_quantizer");
+    }
+    const Name output = rectified(found.output);
     if (!is_inner(output) && layer.kind != Kind::convolution) layer.output_site.role = Role::optional;
     add({&layer.output_site, output, found.type, found.node}, layer.name, "output_quantizer");
   }
@@ -134,7 +152,8 @@ class SiteFinder {
     return is_op(next, {"Erf", "Tanh", "Mul"}) || (is_op(next, {"Add"}) && !has_two_activations(*next));
   }
 
-  void add_op(const Node& node, DataType type) {
+  /// No placement covers an op that is not `usual`, but an override may name it.
+  void add_op(const Node& node, DataType type, bool usual) {
     if (parts_.place_of(node.output(0)) != nullptr) return;
     const std::string module = names_.for_op(node);
     const auto site = [&](Role role) { return &parts_.own_sites.emplace_back(role); };
@@ -143,7 +162,7 @@ class SiteFinder {
                         add({site(second), node.input(1), type, &node, 1}, module, "other_quantizer")};
     };
     const auto result = [&](const Name& value) {
-      const Role role = is_inner(value) && !is_step_of_fusion(node) ? Role::other : Role::optional;
+      const Role role = usual && is_inner(value) && !is_step_of_fusion(node) ? Role::other : Role::optional;
       return add({site(role), value, type, &node}, module, "output_quantizer");
     };
     if (is_op(&node, {"Add", "Sum"}) && has_two_activations(node) &&
@@ -152,8 +171,9 @@ class SiteFinder {
       parts_.residuals.push_back({terms, result(rectified(node.output(0)))});
       return;
     }
-    if (is_op(&node, {"MatMul"}) && has_two_activations(node)) operands(Role::attention, Role::cache);
-    result(node.output(0));
+    if (usual && is_op(&node, {"MatMul"}) && has_two_activations(node))
+      operands(Role::attention, Role::cache);
+    result(rectified(node.output(0)));
   }
 
   Parts& parts_;
@@ -168,6 +188,7 @@ class SiteFinder {
 
 void find_sites(Parts& parts) {
   SiteFinder finder(parts);
+  for (const auto& input : parts.graph.proto.input()) finder.visit_input(input.name());
   for (const Node* node : parts.index.nodes) finder.visit(*node);
 }
 

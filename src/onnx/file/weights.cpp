@@ -22,7 +22,7 @@ bool is_float(int64_t type) {
   return type == TensorProto::FLOAT || type == TensorProto::FLOAT16 || type == TensorProto::BFLOAT16;
 }
 
-Weights::Weights(const Graph& graph, const Index& index, Runtime& runtime) : graph_(graph) {
+Weights::Weights(const Graph& graph, const Index& index, Runtime* runtime) : graph_(graph) {
   constants_.insert("");
   for (const auto& [name, constant] : graph.constants) {
     constants_.insert(name);
@@ -41,7 +41,7 @@ Weights::Weights(const Graph& graph, const Index& index, Runtime& runtime) : gra
       }
     }
   }
-  if (!wanted.empty()) compute({wanted.begin(), wanted.end()}, index, runtime);
+  if (runtime != nullptr && !wanted.empty()) compute({wanted.begin(), wanted.end()}, index, *runtime);
 }
 
 void Weights::follow(const Node& node) {

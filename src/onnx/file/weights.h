@@ -11,8 +11,8 @@ namespace wrapq::exporting {
 /// The values of a graph that depend on no input.
 class Weights {
  public:
-  /// `runtime` computes those that layers read and that are more than views of a stored tensor.
-  Weights(const Graph& graph, const Index& index, Runtime& runtime);
+  /// `runtime`, if given, computes those that layers read and that are more than views of a stored tensor.
+  Weights(const Graph& graph, const Index& index, Runtime* runtime);
 
   bool is_constant(const Name& name) const { return constants_.contains(name); }
   /// The float tensor, or undefined if `name` is none or unknown. Tied weights give the same object.
