@@ -1,4 +1,7 @@
-"""The `wrapq` command. Each subcommand is a module with `add_arguments`, `run` and `summary`."""
+"""The `wrapq` command. Each subcommand is a module with `add_arguments`, `run` and `summary`.
+
+A result whose `passed` is false is printed like any other, and the command exits with 1.
+"""
 
 import argparse
 import csv
@@ -9,10 +12,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from wrapq import _C
-from wrapq.cli import compare, diff, inspect, quantize
+from wrapq.cli import compare, diff, inspect, quantize, variants
 from wrapq.cli.ranks import joined_ranks, own_rank
 
-_COMMANDS = {"quantize": quantize, "compare": compare, "inspect": inspect, "diff": diff}
+_COMMANDS = {"quantize": quantize, "compare": compare, "inspect": inspect, "diff": diff, "variants": variants}
+_FAILED = 1
 _BAD_INPUT = 2
 _INTERRUPTED = 130
 # The csv module's own limit is less than one long document.
@@ -41,24 +45,25 @@ def _say(kind: str, message: object) -> None:
     print(f"{speaker}: {kind}:", *str(message).splitlines(), file=sys.stderr)
 
 
-def _run(argv: Sequence[str] | None) -> None:
+def _run(argv: Sequence[str] | None) -> int:
     arguments = _parser().parse_args(argv)
     command = _COMMANDS[arguments.command]
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     with joined_ranks(), warnings.catch_warnings(record=True) as caught:
         result: dict[str, Any] = command.run(arguments)
     if own_rank() != 0:
-        return
+        return 0
     result["warnings"] = [str(warning.message) for warning in caught]
     for message in result["warnings"]:
         _say("warning", message)
     print(json.dumps(result, indent=2) if arguments.json else command.summary(result))
+    return 0 if result.get("passed", True) else _FAILED
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
     try:
-        _run(argv)
+        return _run(argv)
     except SystemExit as done:  # After --help or --version.
         return int(done.code or 0)
     except (_C.Error, OSError) as error:
@@ -67,4 +72,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _say("error", "interrupted.")
         return _INTERRUPTED
-    return 0

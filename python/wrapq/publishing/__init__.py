@@ -1,0 +1,1 @@
+"""What `wrapq variants` does around the quantization: it finds, slims, checks and lays out the files."""

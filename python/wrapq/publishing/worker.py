@@ -1,0 +1,84 @@
+"""A script for the jobs that a bad file can crash. It reads a job as JSON, and leaves its answer in a file.
+
+It imports nothing of wrapq's, so it starts without torch, and runs in any Python that has ONNX Runtime.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+# Folding a larger constant would copy a tied table, or spell out a mask for every position.
+_MOST_FOLDED_BYTES = 1 << 20
+
+
+def version() -> str:
+    import onnxruntime
+
+    return str(onnxruntime.__version__)
+
+
+def check(model: str) -> None:
+    import onnx
+
+    onnx.checker.check_model(model, full_check=True)
+
+
+def slim(model: str, output: str) -> None:
+    import onnxslim
+
+    # A MatMul that became a Gemm would escape --op_block_list.
+    onnxslim.slim(model, output, skip_fusion_patterns=["FusionGemm"], size_threshold=_MOST_FOLDED_BYTES)
+
+
+def run(
+    model: str, names: list[str], choices: list[list[str]], folder: str, threads: int
+) -> dict[str, object]:
+    """Runs the first choice of .npz files that the model takes, and saves their outputs in `folder`."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    interface = {
+        "inputs": {value.name: value.type for value in session.get_inputs()},
+        "outputs": {value.name: value.type for value in session.get_outputs()},
+    }
+    outputs = [name for name, kind in interface["outputs"].items() if _holds_numbers(kind)]
+    refusals = []
+    for choice, files in enumerate(choices):
+        try:
+            for index, file in enumerate(files):
+                with np.load(file) as arrays:
+                    given = dict(zip(names, arrays.values(), strict=True))
+                feed = {name: given[name] for name in interface["inputs"]}
+                np.savez(Path(folder, f"{index}.npz"), *session.run(outputs, feed)[: len(outputs)])
+        except Exception as error:  # The runtime's errors share no narrower base.
+            refusals.append(str(error))
+        else:
+            return {"interface": interface, "choice": choice, "outputs": outputs}
+    return {"interface": interface, "refusal": refusals[0]}
+
+
+def _holds_numbers(kind: str) -> bool:
+    return kind.startswith("tensor") and kind != "tensor(string)"
+
+
+def main() -> None:
+    jobs: dict[str, Any] = {job.__name__: job for job in (version, check, slim, run)}
+    job, answer_file = sys.argv[1:]
+    arguments = json.load(sys.stdin)
+    try:
+        answer = {"result": jobs[job](**arguments)}
+    except Exception as error:
+        # The folder is a temporary one, and the message may end up in a pull request.
+        model = arguments.get("model", "")
+        answer = {"error": str(error).replace(model, Path(model).name) or type(error).__name__}
+    Path(answer_file).write_text(json.dumps(answer), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
