@@ -123,7 +123,7 @@ def test_a_second_run_in_the_same_folder_replaces_and_quantizes_nothing_twice(ca
     result = run_variants(capsys, *command)
     assert names_in("in") == before
     assert {source["name"]: source["skipped"] for source in result["sources"]} == {
-        "half.onnx": "it is already float16",
+        "half.onnx": "it is already in 16 bits",
         "model.onnx": None,
         "model_fp16.onnx": "it is a variant of model.onnx",
         "model_quantized.onnx": "it is a variant of model.onnx",

@@ -7,11 +7,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx.numpy_helper import from_array, to_array
-from small_models import uniform, write_batches, write_graph, write_json, write_mlp
+from small_models import CLS, uniform, write_batches, write_graph, write_json, write_mlp, write_word_tokenizer
 from variant_runs import FLAT, QUICK, by_mode, run_variants, write_merged_decoder
 
 import wrapq
+from wrapq.publishing.checks import Reference
+from wrapq.publishing.isolation import Runtime
+from wrapq.publishing.outline import outline_of
+from wrapq.publishing.trials import Hints
 
 
 @pytest.fixture(autouse=True)
@@ -222,3 +227,36 @@ def test_a_source_that_only_the_runtime_accepts_still_gets_variants(capsys):
     write_graph("in/model.onnx", text, gain=uniform(64), w=uniform(64, 32))
     result = run_variants(capsys, *QUICK, "q4")
     assert "Only the runtime checks" in result["sources"][0]["remarks"][0]
+
+
+def test_external_data_behind_a_link_is_slimmed_and_checked(capsys):
+    write_mlp("in/model.onnx", external="model.onnx_data")
+    Path("blobs").mkdir()
+    for index, file in enumerate(sorted(Path("in").iterdir())):
+        file.symlink_to(".." / file.rename(f"blobs/{index}"))
+    (source,) = run_variants(capsys, *FLAT, "--modes", "q4")["sources"]
+    assert (source["slimmed"], source["remarks"]) == (True, [])
+
+
+def test_a_decoder_gets_text_and_then_its_own_cache():
+    write_merged_decoder("in/model.onnx")
+    write_word_tokenizer("in")
+    outline = outline_of(Path("in/model.onnx"))
+    Path("inputs").mkdir()
+    first, second = Reference(
+        outline, Hints.of("in", {}), [], [Runtime.of(sys.executable)], Path("inputs")
+    ).feeds
+    assert first["input_ids"][:, 0].tolist() == [CLS] * 4
+    assert first["attention_mask"].sum(1).tolist() == [16, 16, 16, 12]
+    assert second["attention_mask"].sum(1).tolist() == [17, 17, 17, 13]
+    assert torch.equal(
+        second["past_key_values.0.key"], wrapq.OnnxModel("in/model.onnx")(**first)["present.0.key"]
+    )
+
+
+def test_the_level_of_a_vocabularys_logits_hides_no_fault(capsys, spoil):
+    text = "(float[N, T, 64] x) => (float[N, T, 1000] logits) { h = MatMul(x, w)  logits = Add(h, b) }"
+    write_graph("in/model.onnx", text, w=uniform(64, 1000), b=np.float32([-100]))
+    spoil(editing(shuffle_largest), "q4")
+    variants = by_mode(run_variants(capsys, *QUICK, "q4", "bnb4", status=1))
+    assert (variants["q4"]["passed"], variants["bnb4"]["passed"]) == (False, True)

@@ -26,6 +26,7 @@ from wrapq.publishing.isolation import Runtime
 from wrapq.publishing.outline import Outline
 from wrapq.publishing.repository import ONNX_FOLDER, README, Repository, is_same_file
 from wrapq.publishing.sources import export_source, onnx_names, read_sources, settings_of, variant_name
+from wrapq.publishing.trials import Hints
 from wrapq.publishing.usage import snippet
 from wrapq.staging import staged
 
@@ -44,7 +45,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     home = hub.home_of(Path(model, names[0])) if is_flat else model
     settings = settings_of(home)
     policy = Policy(
-        options_from(arguments), not arguments.skip_onnxslim, runtimes, arguments.least_sqnr, settings
+        options_from(arguments),
+        not arguments.skip_onnxslim,
+        runtimes,
+        arguments.least_sqnr,
+        Hints.of(home, settings),
     )
     with tempfile.TemporaryDirectory(prefix="wrapq-") as folder:
         sources = read_sources(model, names) if names else [export_source(model, settings, Path(folder))]

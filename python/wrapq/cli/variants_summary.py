@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from wrapq.cli.performance import bytes_text
+from wrapq.cli.performance import bytes_text, samples_text
 
 Result = dict[str, Any]
 # Keeps text that comes from a file from being read as anything else.
 Quote = Callable[[str], str]
 
 _HEADINGS = ["", "Mode", "File", "Status", "Size", "Of float", "SQNR"]
-_MOST_REASON_CHARACTERS = 400
+_ROUGH_SQNR_DB = 10
 
 
 def as_text(result: Result) -> str:
@@ -98,23 +98,22 @@ def _error_text(variant: Result) -> str:
 
 
 def _notes(source: Result, quote: Quote) -> list[str]:
-    def cut(text: str) -> str:
-        is_long = len(text) > _MOST_REASON_CHARACTERS
-        return quote(f"{text[:_MOST_REASON_CHARACTERS]} [...]" if is_long else text)
-
-    notes = [] if source["reason"] is None else [f"No variants: {cut(source['reason'])}"]
+    notes = [] if source["reason"] is None else [f"No variants: {quote(source['reason'])}"]
     failures: dict[str, list[str]] = {}
     for variant in source["variants"]:
         if variant["reason"] is not None:
             failures.setdefault(variant["reason"], []).append(variant["mode"])
-    notes += [f"{', '.join(modes)} failed: {cut(reason)}" for reason, modes in failures.items()]
+    notes += [f"{', '.join(modes)} failed: {quote(reason)}" for reason, modes in failures.items()]
+    measured = [one for one in source["variants"] if one["passed"] and one["sqnr_db"] is not None]
+    if rough := [one["mode"] for one in measured if one["sqnr_db"] < _ROUGH_SQNR_DB]:
+        notes.append(f"Far from float, so try them on your own task: {', '.join(rough)}.")
     if counts := [f"{one['clamped']} in {one['mode']}" for one in source["variants"] if one["clamped"]]:
         notes.append(f"Constants clamped to float16's range: {', '.join(counts)}.")
     if source["calibration"] is not None:
-        notes.append(f"Calibrated on {source['calibration']['samples']} samples.")
+        notes.append(f"Calibrated on {quote(samples_text(source['calibration']))}.")
     if source["trials"]:
         notes.append(f"Run on {_trials_text(source['trials'], quote)}.")
-    return notes + [cut(remark) for remark in source["remarks"]]
+    return notes + [quote(remark) for remark in source["remarks"]]
 
 
 def _trials_text(trials: list[Result], quote: Quote) -> str:

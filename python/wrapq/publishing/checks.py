@@ -15,16 +15,18 @@ from wrapq import _C
 from wrapq.data.inputs import Feed
 from wrapq.publishing.isolation import Runtime, isolated
 from wrapq.publishing.outline import Outline
-from wrapq.publishing.trials import Situation
+from wrapq.publishing.trials import Hints, Situation, choices_of_trials, continued
 
 FLOAT32 = "fp32"
-# These tell a broken file from a sound one, and say nothing of which is good enough. docs/variants.md has
-# what real models reach.
-LEAST_SQNR_DB = {FLOAT32: 60, "fp16": 25, "q8": 6, "int8": 6, "uint8": 6, "q4": 3, "q4f16": 3, "bnb4": 3}
+# An output of zeros has 0 dB, and one from wrong weights less. A sound language model can come close to that:
+# at 4 bits, and also at 8, where one token's outliers set the scale for all.
+LEAST_SQNR_DB = {FLOAT32: 60, "fp16": 30} | dict.fromkeys(("q8", "int8", "uint8", "q4", "q4f16", "bnb4"), 2)
 # For a model whose only outputs are labels.
 _LEAST_AGREEMENT = 0.5
 # Anything larger stands for minus infinity in a mask, and would drown the other values.
 _LARGEST_VALUE = 1e30
+# Fewer logits may be scores of their own, and not the input of a softmax.
+_LEAST_VOCABULARY = 1000
 _DATA_ADVICE = "Give --data, such as .npz files that hold every input."
 
 
@@ -47,37 +49,55 @@ class Mismatch(_C.Error):
 
 
 class Reference:
-    """The float model's outputs on the first of `choices` that it runs. The inputs are kept in `folder`."""
+    """The float model's outputs on `real` batches and made-up ones. The inputs are kept in `folder`."""
 
     def __init__(
-        self, outline: Outline, choices: list[list[Feed]], runtimes: Sequence[Runtime], folder: Path
+        self, outline: Outline, hints: Hints, real: list[Feed], runtimes: Sequence[Runtime], folder: Path
     ) -> None:
         self._outline = outline
         self._runtimes = runtimes
+        self._folder = folder
         self._names = [given.name for given in outline.inputs]
-        files = [
-            [self._save(feed, folder / f"{choice}-{index}.npz") for index, feed in enumerate(feeds)]
-            for choice, feeds in enumerate(choices)
-        ]
-        answer, self._expected = self._run(outline.files[0], runtimes[0], files)
-        if "refusal" in answer:
-            raise _C.Error(
-                f"the float model runs on none of the inputs tried. {_DATA_ADVICE} {answer['refusal']}"
-            )
-        self._interface = answer["interface"]
-        self._files = files[answer["choice"]]
-        self.feeds = choices[answer["choice"]]
+        self._run_float(choices_of_trials(outline, hints, real))
+        self._use_own_cache(len(real))
         floats = [x for outputs in self._expected for x in outputs.values() if x.is_floating_point()]
         if any(x.numel() for x in floats) and not any(x.isfinite().any() for x in floats):
             raise _C.Error(f"the float model gives no finite value on the inputs tried. {_DATA_ADVICE}")
         self.flaw = _flaw_in(outline.files[0])
 
-    def check(self, file: Path, least_sqnr_db: float) -> Closeness:
-        """Raises unless the file passes in every runtime. The ONNX checker counts if the float model passes it."""
+    def check(self, file: Path, least_sqnr_db: float, everywhere: bool = True) -> Closeness:
+        """Raises unless the file passes in every runtime, or the first. The checker counts if float passes it."""
         if self.flaw is None and (flaw := _flaw_in(file)) is not None:
             raise _C.Error(flaw)
-        results = [self._check_in(runtime, file, least_sqnr_db) for runtime in self._runtimes]
+        runtimes = self._runtimes if everywhere else self._runtimes[:1]
+        results = [self._check_in(runtime, file, least_sqnr_db) for runtime in runtimes]
         return min(results, key=lambda result: (result.sqnr_db or 0, result.agreement or 0))
+
+    def _run_float(self, choices: list[list[Feed]]) -> None:
+        """Settles on the first choice that runs."""
+        files = [
+            [self._save(feed, self._folder / f"{choice}-{index}.npz") for index, feed in enumerate(feeds)]
+            for choice, feeds in enumerate(choices)
+        ]
+        answer, self._expected = self._run(self._outline.files[0], self._runtimes[0], files)
+        if "refusal" in answer:
+            problem = "the float model runs on none of the inputs tried"
+            raise _C.Error(f"{problem}. {_DATA_ADVICE} The first gave: {answer['refusal']}")
+        self._interface = answer["interface"]
+        self._files = files[answer["choice"]]
+        self.feeds = choices[answer["choice"]]
+
+    def _use_own_cache(self, real: int) -> None:
+        """Replaces the made-up batch with a past by the step that follows the first batch."""
+        step = continued(self.feeds[0], self._expected[0])
+        if step is None:
+            return
+        better = [
+            step if index >= max(real, 1) and Situation.of(feed) == Situation.of(step) else feed
+            for index, feed in enumerate(self.feeds)
+        ]
+        if any(feed is step for feed in better):
+            self._run_float([better, self.feeds])
 
     def _save(self, feed: Feed, file: Path) -> Path:
         np.savez(file, *(feed[name].numpy() for name in self._names))
@@ -120,7 +140,7 @@ class Reference:
             for name, wanted in expected.items():
                 place = f"'{name}' with {situation}" if situation else f"'{name}'"
                 is_steady = name not in self._outline.unsteady_outputs
-                pair = _comparable(wanted, found[name], is_steady, f"in {runtime}, {place}")
+                pair = _comparable(wanted, found[name], is_steady, name == "logits", f"in {runtime}, {place}")
                 if pair[0].numel():
                     pairs.setdefault(place, []).append(pair)
         ratios, shares = [], []
@@ -149,7 +169,9 @@ def _load(file: Path, names: list[str]) -> Feed:
         return dict(zip(names, map(torch.from_numpy, arrays.values()), strict=True))
 
 
-def _comparable(wanted: Tensor, found: Tensor, is_steady: bool, place: str) -> tuple[Tensor, Tensor]:
+def _comparable(
+    wanted: Tensor, found: Tensor, is_steady: bool, is_logits: bool, place: str
+) -> tuple[Tensor, Tensor]:
     """The values of both that can be compared, flat."""
     if found.dim() != wanted.dim() or (is_steady and found.shape != wanted.shape):
         raise _C.Error(f"{place} has the shape {list(found.shape)}, and float's has {list(wanted.shape)}.")
@@ -160,4 +182,12 @@ def _comparable(wanted: Tensor, found: Tensor, is_steady: bool, place: str) -> t
     real = wanted.double().abs() < _LARGEST_VALUE
     if not found[real].isfinite().all() or (found.isnan() & ~wanted.isnan()).any():
         raise _C.Error(f"{place} holds NaN or infinity.")
+    if is_logits and wanted.dim() == 3 and wanted.shape[-1] >= _LEAST_VOCABULARY:
+        wanted, found = _centred(wanted, real), _centred(found, real)
     return wanted[real], found[real]
+
+
+def _centred(scores: Tensor, real: Tensor) -> Tensor:
+    """The level of a token's scores means nothing, and can be most of the signal, or most of the error."""
+    kept = scores.float().where(real, 0)
+    return kept - kept.sum(-1, keepdim=True) / real.sum(-1, keepdim=True)

@@ -1,9 +1,10 @@
 """Takes one source file through slimming, every mode and the checks."""
 
 import itertools
+import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from wrapq.pipeline import BATCHES_FOR_VERDICT
 from wrapq.publishing.checks import FLOAT32, LEAST_SQNR_DB, Closeness, Mismatch, Reference
 from wrapq.publishing.isolation import Runtime, isolated
 from wrapq.publishing.outline import Outline
-from wrapq.publishing.trials import Situation, choices_of_trials
+from wrapq.publishing.trials import Hints, Situation
 from wrapq.staging import staged
 
 
@@ -27,8 +28,7 @@ class Policy:
     runtimes: Sequence[Runtime]
     # In place of the modes' own.
     least_sqnr_db: float | None
-    # The model's config.json, if it has one.
-    settings: Mapping[str, Any]
+    hints: Hints
 
 
 @dataclass
@@ -78,6 +78,7 @@ def convert(source: Source, outline: Outline, policy: Policy, advance: Callable[
     """Fills in the source's variants. `advance` is called after each."""
     with tempfile.TemporaryDirectory(prefix="wrapq-") as folder:
         try:
+            outline = _without_links(outline, Path(folder, "source"))
             reference = _reference(source, outline, policy, Path(folder))
             model = _slimmed(source, outline, reference, Path(folder)) if policy.slims else None
             model = model or wrapq.OnnxModel(outline.files[0])
@@ -98,9 +99,21 @@ def convert(source: Source, outline: Outline, policy: Policy, advance: Callable[
             advance()
 
 
+def _without_links(outline: Outline, folder: Path) -> Outline:
+    """ONNX's checker and onnxslim refuse external data behind a link, which is how the Hub's cache keeps it."""
+    model, *data = outline.files
+    if not any(file.is_symlink() for file in data):
+        return outline
+    copies = [folder / file.relative_to(model.parent) for file in outline.files]
+    for file, copy in zip(outline.files, copies, strict=True):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    return replace(outline, files=copies)
+
+
 def _reference(source: Source, outline: Outline, policy: Policy, folder: Path) -> Reference:
     real = list(itertools.islice(source.data or source.calibration or (), BATCHES_FOR_VERDICT))
-    reference = Reference(outline, choices_of_trials(outline, policy.settings, real), policy.runtimes, folder)
+    reference = Reference(outline, policy.hints, real, policy.runtimes, folder)
     source.trials = [
         {
             "made_up": index >= len(real),
@@ -123,7 +136,8 @@ def _slimmed(source: Source, outline: Outline, reference: Reference, folder: Pat
     file.parent.mkdir()
     try:
         isolated("slim", "onnxslim failed", model=outline.files[0], output=file)
-        reference.check(file, LEAST_SQNR_DB[FLOAT32])
+        # An older runtime need not load it, since the variants get versions of their own.
+        reference.check(file, LEAST_SQNR_DB[FLOAT32], everywhere=False)
         model = wrapq.OnnxModel(file)
     except wrapq.Error as error:
         source.remarks.append(f"Went on from the original, not the slimmed graph: {error}")

@@ -3,14 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
 import wrapq
-from wrapq import _C
+from wrapq.data.inputs import GraphInput
 
 _QUANTIZED = re.compile("[Qq]uantize|Integer|NBits|Bnb4|^Q[A-Z]")
 # These hand on the values of their first input.
@@ -23,7 +23,7 @@ _UNSTEADY = ("Random", "Bernoulli", "Multinomial", "NonMaxSuppression")
 class Outline:
     # The model's file, and then its external data.
     files: list[Path]
-    inputs: "list[_C.OnnxValue]"
+    inputs: Sequence[GraphInput]
     op_types: set[str]
     # For an input that indexes tables, the rows of the smallest.
     table_rows: dict[str, int]
@@ -41,18 +41,23 @@ def outline_of(file: Path) -> Outline:
     for tensor in constants.values():
         elements[tensor.data_type] += math.prod(tensor.dims)
     is_quantized = any(_QUANTIZED.search(node.op_type) for node in nodes)
-    is_half = elements[onnx.TensorProto.FLOAT16] > elements[onnx.TensorProto.FLOAT]
+    halves = elements[onnx.TensorProto.FLOAT16] + elements[onnx.TensorProto.BFLOAT16]
+    is_half = halves > elements[onnx.TensorProto.FLOAT]
     return Outline(
         files=files,
         inputs=inputs,
         op_types={node.op_type for node in nodes},
         table_rows=_table_rows([given.name for given in inputs], nodes, constants),
         unsteady_outputs=_unsteady_values(nodes) & {output.name for output in graph.output},
-        reduced="it is already quantized" if is_quantized else "it is already float16" if is_half else None,
+        reduced="it is already quantized"
+        if is_quantized
+        else "it is already in 16 bits"
+        if is_half
+        else None,
     )
 
 
-def _files_and_inputs(file: Path) -> "tuple[list[Path], list[_C.OnnxValue]]":
+def _files_and_inputs(file: Path) -> tuple[list[Path], Sequence[GraphInput]]:
     """The library's reader comes first, since it says best what is wrong with a file."""
     model = wrapq.OnnxModel(file)
     return model.files, model.inputs

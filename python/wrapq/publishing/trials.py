@@ -4,6 +4,7 @@ A file does not say which sizes its dynamic axes can take, so there are several 
 """
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,14 +12,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wrapq import _C
-from wrapq.data.inputs import Feed, fixed_size
+from wrapq import _C, hub
+from wrapq.data.inputs import Feed, GraphInput, fixed_size
+from wrapq.data.processors import load_tokenizer
+from wrapq.foreign import refusing
 from wrapq.publishing.outline import Outline
 
 _PAST_TOKENS = 8
 _USUAL_SIDES = (224, 384, 256, 512, 448, 336, 518, 640, 1024, 64, 32, 28)
 _SOUND_NAMES = ("input_values", "audio", "wave")
 _CACHE_SWITCH = "use_cache_branch"
+_SENTENCES = (
+    "The train to the coast leaves at seven in the morning, and it is usually full of people on their way to work.",
+    "Water boils at a lower temperature in the mountains, because the pressure of the air is lower there.",
+    "She opened the letter, read it twice, and then put it back on the table without saying a word to anyone.",
+    "To make the bread, mix the flour with salt and warm water, and leave the dough to rise for two hours.",
+)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the files beside a model say of its inputs."""
+
+    # Its config.json.
+    settings: Mapping[str, Any]
+    # Rounding harms a language model far more on random tokens than on text.
+    sentences: list[list[int]]
+
+    @staticmethod
+    def of(home: hub.Source, settings: Mapping[str, Any]) -> "Hints":
+        try:
+            tokenizer = load_tokenizer(home).tokenizer
+        except _C.Error:
+            return Hints(settings, [])
+        with refusing(f"the tokenizer of '{home}' cannot encode text"):
+            return Hints(settings, [ids for text in _SENTENCES if (ids := tokenizer.encode(text).ids)])
 
 
 @dataclass(frozen=True)
@@ -54,28 +82,53 @@ class Situation:
         return ", ".join(parts or ["a past"] * self.has_past)
 
 
-def choices_of_trials(outline: Outline, settings: Mapping[str, Any], real: list[Feed]) -> list[list[Feed]]:
+def choices_of_trials(outline: Outline, hints: Hints, real: list[Feed]) -> list[list[Feed]]:
     """Each choice has the `real` batches, and a made-up one for each situation that they leave out."""
-    if odd := [given.name for given in outline.inputs if given.dtype is None]:
+    if odd := [given.name for given in outline.inputs if not isinstance(given.dtype, torch.dtype)]:
         raise _C.Error(f"its input '{odd[0]}' is no tensor of numbers, so it cannot be run and checked.")
     covered = set(map(Situation.of, real))
     choices = {}
-    for guess, situations in itertools.product(_guesses(settings), _situations(outline.inputs)):
+    for guess, situations in itertools.product(_guesses(hints.settings), _situations(outline.inputs)):
         shapes = {way: _shapes(outline.inputs, guess, way) for way in situations if way not in covered}
         if (key := repr(shapes)) not in choices:
-            choices[key] = real + [_feed(outline, sizes, way) for way, sizes in shapes.items()]
+            choices[key] = real + [_feed(outline, hints, sizes, way) for way, sizes in shapes.items()]
     return list(choices.values())
+
+
+def continued(feed: Feed, outputs: Feed) -> Feed | None:
+    """A decoder's next step, on the cache that `feed` gave. None if the outputs hold no cache.
+
+    A random cache lacks the first token that attention rests on, and then the least rounding changes everything.
+    """
+    presents = {name: re.sub("^past(_key_values)?", "present", name) for name in feed if _is_past(name)}
+    if not presents or not outputs.keys() >= set(presents.values()):
+        return None
+
+    def following(name: str, x: Tensor) -> Tensor:
+        if name in presents:
+            return outputs[presents[name]]
+        if name == _CACHE_SWITCH:
+            return torch.ones_like(x)
+        if "encoder" in name or x.dim() == 0:
+            return x
+        if "mask" in name:
+            return torch.cat([x, torch.ones_like(x[..., :1])], -1)
+        if "position" in name:
+            return x[..., -1:] + 1
+        return x[:, -1:] if name.endswith(("input_ids", "inputs_embeds")) else x
+
+    return {name: following(name, x) for name, x in feed.items()}
 
 
 def _is_past(name: str) -> bool:
     return name.startswith("past")
 
 
-def _is_switch(given: _C.OnnxValue) -> bool:
+def _is_switch(given: GraphInput) -> bool:
     return given.dtype == torch.bool and "mask" not in given.name and set(given.shape or ()) <= {1}
 
 
-def _situations(inputs: Sequence[_C.OnnxValue]) -> list[list[Situation]]:
+def _situations(inputs: Sequence[GraphInput]) -> list[list[Situation]]:
     """All switches off, and then each one on. A decoder that cannot start without a past has a second list."""
     switches = sorted(given.name for given in inputs if _is_switch(given))
     pasts = [given for given in inputs if _is_past(given.name)]
@@ -105,22 +158,23 @@ def _guesses(settings: Mapping[str, Any]) -> Iterator[_Guess]:
     yield from (replace(alone, length=length) for length in (1, 4, 128))
 
 
-def _shapes(inputs: Sequence[_C.OnnxValue], guess: _Guess, way: Situation) -> dict[str, list[int]]:
+def _shapes(inputs: Sequence[GraphInput], guess: _Guess, way: Situation) -> dict[str, list[int]]:
     """Axes of one name get one size. The cache's are left out of that, as exporters name them loosely."""
     tokens = next((fixed_size(given, -1) for given in inputs if given.name.endswith("input_ids")), None)
     length = tokens or (1 if way.has_past else guess.length)
     has_cache = any(_is_past(given.name) for given in inputs)
     named: dict[str, int] = {}
 
-    def size(given: _C.OnnxValue, axis: int, symbol: str) -> int:
-        if "batch" in symbol.lower() or (axis == 0 and "seq" not in symbol and "position" not in given.name):
+    def size(given: GraphInput, axis: int, symbol: str) -> int:
+        counts_tokens = "seq" in symbol or ("position" in given.name and len(_axes(given)) == 1)
+        if "batch" in symbol.lower() or (axis == 0 and not counts_tokens):
             return named.setdefault(symbol, guess.batch) if symbol else guess.batch
         past = _PAST_TOKENS * way.has_past
         if _is_past(given.name):
             return guess.length * way.has_past if "encoder" in given.name else past
         if has_cache and "encoder" in given.name:
             return guess.length
-        if has_cache and "mask" in given.name and axis == len(given.shape or "..") - 1:
+        if has_cache and "mask" in given.name and axis == len(_axes(given)) - 1:
             return past + length
         wanted = _media_size(given, axis, symbol, guess) or length
         return named.setdefault(symbol, wanted) if symbol else wanted
@@ -135,48 +189,53 @@ def _shapes(inputs: Sequence[_C.OnnxValue], guess: _Guess, way: Situation) -> di
     }
 
 
-def _axes(given: _C.OnnxValue) -> Sequence[int | str]:
+def _axes(given: GraphInput) -> Sequence[int | str]:
     if given.shape is not None:
         return given.shape
     return [] if _is_switch(given) else ["", ""]
 
 
-def _media_size(given: _C.OnnxValue, axis: int, symbol: str, guess: _Guess) -> int | None:
+def _media_size(given: GraphInput, axis: int, symbol: str, guess: _Guess) -> int | None:
     rank = len(_axes(given))
-    is_image = rank >= 4 and _is_float(given) and "mask" not in given.name
+    is_image = rank >= 4 and given.dtype.is_floating_point and "mask" not in given.name
     if "channel" in symbol or (is_image and axis == rank - 3 and fixed_size(given, -1) not in (1, 3)):
         return guess.channels
     if "height" in symbol or "width" in symbol or (is_image and axis >= rank - 3):
         return guess.side
     if given.name == "input_features" and rank == 3 and fixed_size(given, -1) in (None, guess.frames):
         return guess.bands if axis == 1 else guess.frames
-    if _is_float(given) and axis == rank - 1 and any(word in given.name for word in _SOUND_NAMES):
+    if (
+        given.dtype.is_floating_point
+        and axis == rank - 1
+        and any(word in given.name for word in _SOUND_NAMES)
+    ):
         return guess.samples
     return None
 
 
-def _is_float(given: _C.OnnxValue) -> bool:
-    return given.dtype is not None and given.dtype.is_floating_point
-
-
-def _feed(outline: Outline, shapes: dict[str, list[int]], way: Situation) -> Feed:
+def _feed(outline: Outline, hints: Hints, shapes: dict[str, list[int]], way: Situation) -> Feed:
     random = torch.Generator().manual_seed(0)
     length = next((shape[-1] for shape in shapes.values() if len(shape) > 1), 1)
     switches = dict(way.switches)
 
-    def values(given: _C.OnnxValue, shape: list[int]) -> Tensor:
+    def values(given: GraphInput, shape: list[int]) -> Tensor:
         name = given.name
         if name in switches:
             return torch.full(shape, switches[name])
         if "mask" in name:
             return _padding_mask(shape)
-        if _is_float(given):
-            # A few numbers alone are settings, such as a speed, and those are positive.
-            return torch.randn(shape, generator=random) if len(shape) > 1 else _settings(shape, random)
+        if given.dtype.is_floating_point:
+            noise = torch.randn(shape, generator=random)
+            # A few numbers alone are settings, such as a speed, and those are near 1.
+            return noise if len(shape) > 1 else (noise / 8).exp()
         if "position" in name and shape:
             return (torch.arange(shape[-1]) + _PAST_TOKENS * way.has_past).expand(shape)
         if "token_type" in name:
             return torch.zeros(shape)
+        if name.endswith("input_ids") and len(shape) == 2 and hints.sentences:
+            rows = itertools.islice(itertools.cycle(hints.sentences), shape[0])
+            ids = torch.tensor([(row * shape[1])[: shape[1]] for row in rows])
+            return ids % outline.table_rows[name] if name in outline.table_rows else ids
         if name in outline.table_rows or given.dtype == torch.uint8:
             return torch.randint(outline.table_rows.get(name, 256), shape, generator=random)
         if len(shape) <= 1:
@@ -184,10 +243,6 @@ def _feed(outline: Outline, shapes: dict[str, list[int]], way: Situation) -> Fee
         return torch.randint(2, shape, generator=random)
 
     return {given.name: values(given, shapes[given.name]).to(given.dtype) for given in outline.inputs}
-
-
-def _settings(shape: list[int], random: torch.Generator) -> Tensor:
-    return 0.5 + torch.rand(shape, generator=random)
 
 
 def _padding_mask(shape: list[int]) -> Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 
 # Folding a larger constant would copy a tied table, or spell out a mask for every position.
 _MOST_FOLDED_BYTES = 1 << 20
+_REASON_END_CHARACTERS = 200
 
 
 def version() -> str:
@@ -57,7 +58,7 @@ def run(
                 feed = {name: given[name] for name in interface["inputs"]}
                 np.savez(Path(folder, f"{index}.npz"), *session.run(outputs, feed)[: len(outputs)])
         except Exception as error:  # The runtime's errors share no narrower base.
-            refusals.append(str(error))
+            refusals.append(_reason(error, model))
         else:
             return {"interface": interface, "choice": choice, "outputs": outputs}
     return {"interface": interface, "refusal": refusals[0]}
@@ -67,6 +68,14 @@ def _holds_numbers(kind: str) -> bool:
     return kind.startswith("tensor") and kind != "tensor(string)"
 
 
+def _reason(error: Exception, model: str) -> str:
+    """It may end up in a pull request, so it has no temporary folder, and no C++ signature in its middle."""
+    text = " ".join(str(error).replace(model, Path(model).name).split()) or type(error).__name__
+    if len(text) <= 2 * _REASON_END_CHARACTERS:
+        return text
+    return f"{text[:_REASON_END_CHARACTERS]} [...] {text[-_REASON_END_CHARACTERS:]}"
+
+
 def main() -> None:
     jobs: dict[str, Any] = {job.__name__: job for job in (version, check, slim, run)}
     job, answer_file = sys.argv[1:]
@@ -74,9 +83,7 @@ def main() -> None:
     try:
         answer = {"result": jobs[job](**arguments)}
     except Exception as error:
-        # The folder is a temporary one, and the message may end up in a pull request.
-        model = arguments.get("model", "")
-        answer = {"error": str(error).replace(model, Path(model).name) or type(error).__name__}
+        answer = {"error": _reason(error, arguments.get("model", ""))}
     Path(answer_file).write_text(json.dumps(answer), encoding="utf-8")
 
 
