@@ -52,6 +52,7 @@ if(WRAPQ_ONNX)
   wrapq_add_folder(wrapq_onnx src/onnx wrapq_onnx_library nlohmann_json::nlohmann_json)
   target_precompile_headers(wrapq_onnx PRIVATE <onnx/onnx-ml.pb.h>)
   target_compile_definitions(wrapq PUBLIC WRAPQ_WITH_ONNX)
+  set_source_files_properties(src/analysis/study/timing.cpp PROPERTIES COMPILE_DEFINITIONS WRAPQ_WITH_ONNX)
 endif()
 
 if(WRAPQ_PYTHON)

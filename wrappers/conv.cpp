@@ -84,6 +84,7 @@ QuantConvImpl::QuantConvImpl(Tensor weight, Tensor bias, ConvOptions options)
 
 Tensor QuantConvImpl::forward(const Tensor& x) {
   if (x.dim() + 1 == weight().dim()) return forward(x.unsqueeze(0)).squeeze(0);
+  note_call();
   // Padding comes first, so that a runtime finds the quantizer right before the convolution.
   const std::string mode = options_.padding_mode == "zeros" ? "constant" : options_.padding_mode;
   const Tensor input = layer_.input_site(outer_padding_.empty() ? x : at::pad(x, outer_padding_, mode));

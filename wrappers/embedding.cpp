@@ -35,6 +35,7 @@ QuantEmbeddingImpl::QuantEmbeddingImpl(Tensor weight, std::optional<int64_t> pad
 
 Tensor QuantEmbeddingImpl::forward(const Tensor& ids, std::optional<at::ScalarType> dtype) {
   check_ids(ids, weight().size(0));
+  note_call();
   const at::ScalarType type = dtype.value_or(weight().scalar_type());
   if (needs_plain_ops(ids)) {
     return layer_.output_site(at::embedding(effective_weight(type), ids, padding_index_.value_or(-1)));

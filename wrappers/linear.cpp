@@ -47,6 +47,11 @@ QuantLinearImpl::QuantLinearImpl(Tensor weight, Tensor bias)
 
 Tensor QuantLinearImpl::forward(const Tensor& x) { return project(x, {this}).front(); }
 
+void QuantLinearImpl::mark_as_head() {
+  layer_.weight_site.role = Role::table;
+  layer_.input_site.role = layer_.output_site.role = Role::optional;
+}
+
 void QuantLinearImpl::share_input(std::initializer_list<QuantLinearImpl*> readers) {
   const Site* first = &(*readers.begin())->layer_.input_site;
   for (QuantLinearImpl* reader : readers) {
@@ -69,6 +74,7 @@ std::vector<Tensor> QuantLinearImpl::project(const Tensor& input,
   Tensor unrounded;
   for (QuantLinearImpl* reader : readers) {
     const Site& site = reader->layer_.input_site;
+    if (x.numel() > 0) reader->note_call();
     Tensor product;
     if (reader->runs_on_codes(x)) {
       if (!coded.codes.defined()) coded = codes_for_gemm(x, *site.quantizer);

@@ -35,7 +35,23 @@ bool holds_matrix(const torch::nn::Module& module) {
   return false;
 }
 
+std::string class_name(const torch::nn::Module& module) {
+  std::string_view name = module.name();
+  name.remove_prefix(name.rfind(':') + 1);
+  if (name.starts_with("Quant") && dynamic_cast<const Wrapper*>(&module) != nullptr)
+    name.remove_prefix(std::string_view("Quant").size());
+  if (name.ends_with("Impl")) name.remove_suffix(std::string_view("Impl").size());
+  return std::string(name);
+}
+
 }  // namespace
+
+ModuleClasses classes_of(const torch::nn::Module& module) {
+  ModuleClasses classes{{"", {class_name(module)}}};
+  for (const auto& item : module.named_modules("", /*include_self=*/false))
+    classes[item.key()] = {class_name(*item.value())};
+  return classes;
+}
 
 TensorMap tensors_of(const torch::nn::Module& module) {
   TensorMap tensors;

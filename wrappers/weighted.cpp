@@ -4,6 +4,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <atomic>
+
 #include "core/devices.h"
 #include "wrapq/core/error.h"
 
@@ -32,7 +34,12 @@ WeightedWrapper::WeightedWrapper(std::string name, Layer::Kind kind, Tensor weig
   register_site("output_quantizer", layer_.output_site);
 }
 
+void WeightedWrapper::note_call() {
+  if (is_calibrating()) std::atomic_ref(layer_.has_run).store(true, std::memory_order_relaxed);
+}
+
 bool WeightedWrapper::needs_plain_ops(const Tensor& x) const {
+  if (preparation && preparation->training) return true;
   return Tap::current() != nullptr || wants_gradient(x) || wants_gradient(weight()) || wants_gradient(bias());
 }
 
@@ -52,6 +59,7 @@ std::shared_ptr<const Quantizer> WeightedWrapper::current_codes() {
 
 Tensor WeightedWrapper::effective_weight(at::ScalarType dtype) {
   const Site& site = layer_.weight_site;
+  if (layer_.is_training()) return site.pass(layer_.trained_weight()).to(dtype);
   const auto codes = site.rounds() ? current_codes() : nullptr;
   const auto exact = [&] { return layer_.is_transformed() ? layer_.float_weight() : weight(); };
   // A rounded weight's values are its codes', so a tap is not made to wait for a transform.

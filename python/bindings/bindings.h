@@ -24,6 +24,7 @@ void bind_wrappers(py::module_& module);
 void bind_models(py::module_& module);
 void bind_steps(py::module_& module);
 void bind_onnx(py::module_& module);
+void bind_modules(py::module_& module);
 
 using MaybeProgress = std::optional<Progress>;
 

@@ -18,6 +18,10 @@ class ShellModel : public ModuleModel {
       : ModuleModel({roots.begin(), roots.end()}, std::move(forward)), bare_(std::move(bare)) {}
 
   std::vector<std::string> bare_layers() override { return bare_; }
+  bool drops_folded_norms() const override { return true; }
+  std::vector<ChannelSpace> channel_spaces() override { return spaces; }
+
+  std::vector<ChannelSpace> spaces;
 
  private:
   std::vector<std::string> bare_;
@@ -40,11 +44,21 @@ void bind_views(py::module_& module) {
                                const auto preparation = self.preparation();
                                return preparation ? std::optional(preparation->recipe) : std::nullopt;
                              })
+      .def_property_readonly("stepped",
+                             [](Model& self) { return self.preparation() && self.preparation()->stepped; })
+      .def_property_readonly("training",
+                             [](Model& self) { return self.preparation() && self.preparation()->training; })
       .def_property_readonly("converted",
                              [](Model& self) { return self.preparation() && self.preparation()->converted; });
   py::class_<ShellModel, Model>(module, "ModuleModel", "Named wrappers, and a function that runs them.")
       .def(py::init<const NamedWrappers&, ModuleModel::Forward, std::vector<std::string>>(), "roots"_a,
-           "forward"_a, "bare_layers"_a);
+           "forward"_a, "bare_layers"_a)
+      .def(
+          "add_channel_space",
+          [](ShellModel& self, std::vector<Layer*> writers, std::vector<Layer*> readers) {
+            self.spaces.push_back({std::move(writers), std::move(readers)});
+          },
+          "writers"_a, "readers"_a);
 
   const SamplingOptions defaults;
   py::class_<SamplingOptions>(module, "SamplingOptions",
@@ -67,8 +81,11 @@ void bind_views(py::module_& module) {
 
 void bind_pipeline(py::module_& module) {
   module.def(
-      "prepare", [](Model& model, const Recipe& recipe) { prepare(model, recipe); }, "model"_a, "recipe"_a,
-      Work());
+      "prepare",
+      [](Model& model, const Recipe& recipe, const ModuleClasses& classes) {
+        prepare(model, recipe, classes);
+      },
+      "model"_a, "recipe"_a, "classes"_a = ModuleClasses(), Work());
   module.def(
       "calibrate",
       [](Model& model, const std::optional<BatchSource>& data, const MaybeProgress& progress,
@@ -134,6 +151,47 @@ void bind_comparison(py::module_& module) {
       "expected"_a, "actual"_a, "real"_a, Work());
 }
 
+using TensorErrors = std::vector<std::tuple<std::string, std::string, double>>;
+using PerplexityState = std::optional<std::tuple<double, double, double>>;
+using PredictionsState = std::optional<std::tuple<double, double, int64_t, PerplexityState>>;
+using VerdictState =
+    std::tuple<int, int64_t, double, double, int64_t, PredictionsState, TensorErrors, size_t>;
+
+/// A model may keep its verdict, which must then be copied and pickled along with it.
+VerdictState verdict_state(const Verdict& self) {
+  TensorErrors tensors;
+  for (const auto& tensor : self.tensors) tensors.emplace_back(tensor.name, tensor.format, tensor.sqnr_db);
+  PredictionsState predictions;
+  if (const auto& own = self.predictions) {
+    PerplexityState perplexity;
+    if (const auto& found = own->perplexity)
+      perplexity.emplace(found->reference, found->quantized, found->margin);
+    predictions.emplace(own->kl, own->top1_agreement, own->tokens, perplexity);
+  }
+  return {static_cast<int>(self.source),
+          self.samples,
+          self.sqnr_db,
+          self.cosine,
+          self.non_finite,
+          predictions,
+          tensors,
+          self.worst_tensors.size()};
+}
+
+Verdict verdict_from_state(const VerdictState& state) {
+  const auto& [source, samples, sqnr_db, cosine, non_finite, predictions, tensors, worst] = state;
+  Verdict self{static_cast<Verdict::Source>(source), samples, sqnr_db, cosine, non_finite};
+  for (const auto& [name, format, sqnr] : tensors) self.tensors.push_back({name, format, sqnr});
+  self.worst_tensors = self.tensors;
+  self.worst_tensors.resize(worst);
+  if (predictions) {
+    const auto& [kl, agreement, tokens, perplexity] = *predictions;
+    self.predictions = Verdict::Predictions{kl, agreement, tokens};
+    if (perplexity) self.predictions->perplexity = std::make_from_tuple<Verdict::Perplexity>(*perplexity);
+  }
+  return self;
+}
+
 void bind_verdict(py::module_& module) {
   py::class_<Verdict::TensorError>(module, "TensorError",
                                    "What one quantizer alone does to its tensor's typical row.")
@@ -168,7 +226,8 @@ void bind_verdict(py::module_& module) {
       .def_readonly("worst_tensors", &Verdict::worst_tensors)
       .def("to_string", &Verdict::to_string)
       .def("to_json", &Verdict::to_json)
-      .def("__repr__", &Verdict::to_string);
+      .def("__repr__", &Verdict::to_string)
+      .def(py::pickle(&verdict_state, &verdict_from_state));
   module.def(
       "verdict",
       [](Model& model, const std::optional<BatchSource>& data, const MaybeProgress& progress) {
@@ -203,6 +262,7 @@ void bind_models(py::module_& module) {
   bind_verdict(module);
   bind_files(module);
   bind_onnx(module);
+  bind_modules(module);
 }
 
 }  // namespace wrapq::python

@@ -1,5 +1,6 @@
 // ONNX files as models, and export.
 #include "bindings.h"
+#include "function_runtime.h"
 
 #ifdef WRAPQ_WITH_ONNX
 #include "wrapq/onnx/export.h"
@@ -7,35 +8,6 @@
 
 namespace wrapq::python {
 namespace {
-
-using RunFunction = std::function<std::vector<Tensor>(const TensorMap&, const std::vector<std::string>&)>;
-using OpenFunction = std::function<RunFunction(const py::bytes&, const TensorMap&, bool)>;
-
-/// A runtime written in Python: a function that opens a model, and gives a function that runs it.
-class FunctionRuntime : public Runtime {
- public:
-  explicit FunctionRuntime(OpenFunction open) : open_(std::move(open)) {}
-
-  std::shared_ptr<Session> open(const EncodedModel& model) override {
-    const py::gil_scoped_acquire gil;
-    return std::make_shared<FunctionSession>(open_(py::bytes(model.bytes), model.files, model.optimize));
-  }
-
- private:
-  class FunctionSession : public Session {
-   public:
-    explicit FunctionSession(RunFunction run) : run_(std::move(run)) {}
-
-    std::vector<Tensor> run(const TensorMap& feeds, const std::vector<std::string>& outputs) override {
-      return run_(feeds, outputs);
-    }
-
-   private:
-    RunFunction run_;
-  };
-
-  OpenFunction open_;
-};
 
 void bind_onnx_model(py::module_& module) {
   py::class_<OnnxValue>(module, "OnnxValue", "An input or an output of an ONNX model.")

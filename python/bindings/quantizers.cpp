@@ -198,6 +198,14 @@ void bind_quantizer(py::module_& module) {
       .def_property_readonly("has_data", &Quantizer::has_data)
       .def_property_readonly("has_codes", &Quantizer::has_codes)
       .def_property_readonly("frozen", &Quantizer::frozen)
+      .def_property(
+          "log_gain", [](const Quantizer& self) { return or_none(self.log_gain); },
+          [](Quantizer& self, const Tensor& values) {
+            if (!self.log_gain.defined() || values.sizes() != self.log_gain.sizes())
+              fail("'{}' learns no scale of this shape. Call begin_training first.", self.name());
+            self.log_gain = values;
+          },
+          "While the scale is learned, the logarithm of its factor.")
       .def_readwrite("enabled", &Quantizer::enabled)
       .def_readonly("aliases", &Quantizer::aliases)
       .def("__repr__", [](const Quantizer& self) {
@@ -257,6 +265,7 @@ void bind_sites(py::module_& module) {
   site.def_readonly("name", &Site::name)
       .def_property_readonly("role",
                              [](const Site& self) { return kRoles.at(static_cast<size_t>(self.role)); })
+      .def_readwrite("clip", &Site::clip, "The bounds that the model clips the tensor to next.")
       .def_readonly("overridden", &Site::overridden, "Whether an override chose the spec.")
       .def_property(
           "quantizer",
@@ -273,6 +282,10 @@ void bind_layer(py::module_& module) {
                              [](const Layer& self) { return kKinds.at(static_cast<size_t>(self.kind)); })
       .def_readonly("weight", &Layer::weight)
       .def_property_readonly("bias", [](const Layer& self) { return or_none(self.bias); })
+      .def_readwrite("is_read_directly", &Layer::is_read_directly)
+      .def_readwrite("follows_gain", &Layer::follows_gain)
+      .def_readwrite("follows_shift", &Layer::follows_shift)
+      .def_readonly("folded_norm", &Layer::folded_norm)
       .def_readonly("input_site", &Layer::input_site)
       .def_readonly("weight_site", &Layer::weight_site)
       .def_readonly("output_site", &Layer::output_site)

@@ -25,7 +25,8 @@ namespace {
 using ObserverArgument = py::typing::Union<py::str, py::type>;
 using SpecArgument = py::typing::Union<Spec, py::str>;
 using SpecField = py::typing::Union<Spec, py::str, py::none, Unchanged>;
-using Overrides = py::typing::Dict<py::str, SpecArgument>;
+using Pattern = py::typing::Union<py::str, py::type>;
+using Overrides = py::typing::Dict<Pattern, SpecArgument>;
 using Names = std::vector<std::string>;
 using Steps = std::vector<py::typing::Union<py::str, py::type>>;
 
@@ -55,9 +56,21 @@ void assign_spec(std::optional<Spec>& field, const SpecField& value) {
   field = value.is_none() ? std::nullopt : std::optional(spec_from(value));
 }
 
+std::string pattern_from(py::handle value) {
+  if (py::isinstance<py::str>(value)) return value.cast<std::string>();
+  if (py::isinstance<py::type>(value)) return fmt::format("<{}>", value.attr("__name__").cast<std::string>());
+  fail("Recipe: a pattern is a string or a module's class, not {}.", std::string(py::repr(value)));
+}
+
+void assign_skip(Recipe& recipe, const std::vector<Pattern>& patterns) {
+  Names names;
+  for (const auto& pattern : patterns) names.push_back(pattern_from(pattern));
+  recipe.skip = std::move(names);
+}
+
 void assign_overrides(Recipe& recipe, const Overrides& overrides) {
   decltype(recipe.overrides) specs;
-  for (const auto& [pattern, spec] : overrides) specs.emplace_back(py::str(pattern), spec_from(spec));
+  for (const auto& [pattern, spec] : overrides) specs.emplace_back(pattern_from(pattern), spec_from(spec));
   recipe.overrides = std::move(specs);
 }
 
@@ -100,11 +113,12 @@ void bind_format(py::module_& module) {
 Spec make_spec(const std::string& format, std::optional<Granularity> granularity, std::optional<int64_t> axis,
                int64_t group_size, std::optional<bool> symmetric, bool dynamic, bool power_of_two,
                const ObserverArgument& observer, const std::optional<std::map<std::string, double>>& options,
-               bool float16_scale, bool searched) {
+               bool float16_scale, bool searched, bool fp8_scale) {
   Spec spec{format, granularity, axis, group_size, symmetric, dynamic, power_of_two, observer_name(observer)};
   if (options) spec.observer_options = *options;
   spec.float16_scale = float16_scale;
   spec.searched = searched;
+  spec.fp8_scale = fp8_scale;
   spec.validate();
   return spec;
 }
@@ -114,7 +128,7 @@ void bind_spec(py::module_& module) {
       .def(py::init(&make_spec), "format"_a = "int8", py::kw_only(), "granularity"_a = py::none(),
            "axis"_a = py::none(), "group_size"_a = 0, "symmetric"_a = py::none(), "dynamic"_a = false,
            "power_of_two"_a = false, "observer"_a = "minmax", "observer_options"_a = py::none(),
-           "float16_scale"_a = false, "searched"_a = false)
+           "float16_scale"_a = false, "searched"_a = false, "fp8_scale"_a = false)
       .def_readwrite("format", &Spec::format)
       .def_readwrite("granularity", &Spec::granularity)
       .def_readwrite("axis", &Spec::axis)
@@ -122,6 +136,7 @@ void bind_spec(py::module_& module) {
       .def_readwrite("symmetric", &Spec::symmetric)
       .def_readwrite("dynamic", &Spec::dynamic)
       .def_readwrite("power_of_two", &Spec::power_of_two)
+      .def_readwrite("fp8_scale", &Spec::fp8_scale)
       .def_readwrite("searched", &Spec::searched)
       .def_readwrite("float16_scale", &Spec::float16_scale)
       .def_property(
@@ -149,7 +164,7 @@ void bind_target(py::module_& module) {
 Recipe make_recipe(const std::string& preset, const std::optional<std::string>& target,
                    std::optional<Placement> placement, const SpecField& weights, const SpecField& tables,
                    const SpecField& inputs, const SpecField& activations, const SpecField& kv_cache,
-                   const std::optional<Steps>& steps, const std::optional<Names>& skip,
+                   const std::optional<Steps>& steps, const std::optional<std::vector<Pattern>>& skip,
                    const std::optional<Overrides>& overrides, int64_t step_samples,
                    std::optional<bool> float16) {
   Recipe recipe(preset, target.value_or(""));
@@ -160,7 +175,7 @@ Recipe make_recipe(const std::string& preset, const std::optional<std::string>& 
   assign_spec(recipe.activations, activations);
   assign_spec(recipe.kv_cache, kv_cache);
   if (steps) assign_steps(recipe, *steps);
-  if (skip) recipe.skip = *skip;
+  if (skip) assign_skip(recipe, *skip);
   if (overrides) assign_overrides(recipe, *overrides);
   recipe.step_samples = step_samples;
   recipe.float16 = float16.value_or(recipe.float16);
@@ -195,7 +210,9 @@ void bind_recipe(py::module_& module) {
       .def_readwrite("skip_ops", &Recipe::skip_ops)
       .def_readwrite("accuracy_level", &Recipe::accuracy_level)
       .def_readwrite("step_samples", &Recipe::step_samples)
-      .def_readwrite("skip", &Recipe::skip)
+      .def_property(
+          "skip", [](const Recipe& self) { return self.skip; }, &assign_skip)
+      .def(py::pickle([](const Recipe& self) { return self.to_json(); }, &Recipe::from_json))
       .def_property("overrides", &overrides_of, &assign_overrides)
       .def("__repr__", [](const Recipe& self) { return fmt::format("Recipe({})", self.to_json()); });
   for (const auto& entry : {std::pair{"weights", &Recipe::weights},
@@ -229,6 +246,8 @@ void bind_recipes(py::module_& module) {
   bind_recipe(module);
 }
 
+void bind_study(py::module_& module);
+
 }  // namespace wrapq::python
 
 PYBIND11_MODULE(_C, module) {
@@ -242,4 +261,5 @@ PYBIND11_MODULE(_C, module) {
   bind_quantizers(module);
   bind_wrappers(module);
   bind_models(module);
+  bind_study(module);
 }

@@ -1,8 +1,10 @@
 // The wrappers that the package's shells are built over.
+#include <algorithm>
 #include <array>
 
 #include "bindings.h"
 #include "wrapq/wrappers/conv.h"
+#include "wrapq/wrappers/identity.h"
 #include "wrapq/wrappers/layer_norm.h"
 #include "wrapq/wrappers/text/text_model.h"
 
@@ -69,6 +71,18 @@ void bind_wrapper(py::module_& module) {
              find_inner_wrappers(self, "", found);
              return found;
            })
+      .def_property_readonly(
+          "layer",
+          [](Wrapper& self) { return self.layer() != nullptr ? std::optional(self.layer()) : std::nullopt; },
+          py::return_value_policy::reference_internal)
+      .def(
+          "site_name",
+          [](const Wrapper& self, const std::string& own) {
+            const auto found =
+                std::ranges::find(self.sites(), own, [](const auto& entry) { return entry.first; });
+            return found != self.sites().end() ? std::optional(found->second->name) : std::nullopt;
+          },
+          "own"_a, "The whole name of one of its own sites.")
       .def_property_readonly("prepared", [](const Wrapper& self) { return self.preparation != nullptr; });
   py::class_<ParameterLinks>(module, "ParameterLinks")
       .def(py::init<>())
@@ -80,12 +94,20 @@ void bind_layers(py::module_& module) {
   using Sizes = std::vector<int64_t>;
   py::class_<ConvOptions>(module, "ConvOptions", "A convolution's settings, with one entry a spatial axis.")
       .def(py::init<Sizes, Sizes, Sizes, Sizes, int64_t, bool, bool, std::string>(), "stride"_a, "padding"_a,
-           "dilation"_a, "output_padding"_a, "groups"_a, "transposed"_a, "same_padding"_a, "padding_mode"_a);
+           "dilation"_a, "output_padding"_a, "groups"_a, "transposed"_a, "same_padding"_a, "padding_mode"_a)
+      .def_readonly("stride", &ConvOptions::stride)
+      .def_readonly("padding", &ConvOptions::padding)
+      .def_readonly("dilation", &ConvOptions::dilation)
+      .def_readonly("output_padding", &ConvOptions::output_padding)
+      .def_readonly("groups", &ConvOptions::groups)
+      .def_readonly("transposed", &ConvOptions::transposed)
+      .def_readonly("padding_mode", &ConvOptions::padding_mode);
   WrapperClass<QuantLinearImpl>(module, "QuantLinear")
       .def(py::init([](const Tensor& weight, const MaybeTensor& bias) {
              return std::make_shared<QuantLinearImpl>(weight, or_undefined(bias));
            }),
            "weight"_a, "bias"_a)
+      .def("mark_as_head", &QuantLinearImpl::mark_as_head)
       .def("forward", &QuantLinearImpl::forward, "x"_a, Work());
   WrapperClass<QuantEmbeddingImpl>(module, "QuantEmbedding")
       .def(py::init<Tensor, std::optional<int64_t>>(), "weight"_a, "padding_index"_a)
@@ -95,6 +117,8 @@ void bind_layers(py::module_& module) {
              return std::make_shared<QuantConvImpl>(weight, or_undefined(bias), options);
            }),
            "weight"_a, "bias"_a, "options"_a)
+      .def_property_readonly("options", [](const QuantConvImpl& self) { return self.options(); })
+      .def_property_readonly("outer_padding", &QuantConvImpl::outer_padding)
       .def("forward", &QuantConvImpl::forward, "x"_a, Work());
   WrapperClass<QuantLayerNormImpl>(module, "QuantLayerNorm")
       .def(py::init(
@@ -110,6 +134,48 @@ void bind_layers(py::module_& module) {
   WrapperClass<QuantActivationImpl>(module, "QuantActivation")
       .def(py::init<std::string>(), "function"_a)
       .def("forward", &QuantActivationImpl::forward, "x"_a, Work());
+  WrapperClass<QuantIdentityImpl>(module, "QuantIdentity")
+      .def(py::init([](const std::string& role) {
+             static const std::map<std::string, Role> roles{{"input", Role::input},
+                                                            {"attention", Role::attention},
+                                                            {"cache", Role::cache},
+                                                            {"other", Role::other},
+                                                            {"optional", Role::optional}};
+             if (!roles.contains(role))
+               fail("a role is 'input', 'attention', 'cache', 'other' or 'optional', not '{}'.", role);
+             return std::make_shared<QuantIdentityImpl>(roles.at(role));
+           }),
+           "role"_a)
+      .def("forward", &QuantIdentityImpl::forward, "x"_a, Work());
+}
+
+auto fields_of(RopeConfig& c) {
+  return std::tie(c.theta, c.factor, c.original_length, c.low_frequency_factor, c.high_frequency_factor,
+                  c.beta_fast, c.beta_slow, c.truncate, c.attention_factor, c.sections);
+}
+
+auto fields_of(TextConfig& c) {
+  return std::tie(c.model_type, c.vocab_size, c.hidden_size, c.intermediate_size, c.layers, c.heads,
+                  c.kv_heads, c.head_dim, c.max_positions, c.norm_epsilon, c.activation, c.qkv_bias,
+                  c.output_bias, c.mlp_bias, c.qk_norm, c.tied_head, c.windows, c.bos_token, c.eos_tokens);
+}
+
+template <class... Fields>
+void assign_fields(std::tuple<Fields&...> fields, const py::handle& values) {
+  fields = values.cast<std::tuple<Fields...>>();
+}
+
+py::tuple config_state(const TextConfig& config) {
+  TextConfig copy = config;
+  return py::make_tuple(fields_of(copy), fields_of(copy.rope), static_cast<int>(copy.rope.kind));
+}
+
+TextConfig config_from_state(const py::tuple& state) {
+  TextConfig config;
+  assign_fields(fields_of(config), state[0]);
+  assign_fields(fields_of(config.rope), state[1]);
+  config.rope.kind = static_cast<RopeConfig::Kind>(state[2].cast<int>());
+  return config;
 }
 
 void bind_text_config(py::module_& module) {
@@ -130,6 +196,7 @@ void bind_text_config(py::module_& module) {
   py::class_<TextConfig>(module, "TextConfig",
                          "A decoder of the Llama, Mistral, Qwen2, Qwen3 or Qwen3-VL family.")
       .def_static("from_json", &TextConfig::from_json, "text"_a)
+      .def(py::pickle(&config_state, &config_from_state))
       .def_readonly("model_type", &TextConfig::model_type)
       .def_readonly("vocab_size", &TextConfig::vocab_size)
       .def_readonly("hidden_size", &TextConfig::hidden_size)

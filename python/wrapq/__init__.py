@@ -20,6 +20,7 @@ from wrapq._C import (
     HistogramObserver,
     KvCache,
     Layer,
+    Metric,
     MinMaxObserver,
     Model,
     ModelFit,
@@ -42,6 +43,7 @@ from wrapq._C import (
     Spec,
     Step,
     StepNote,
+    Study,
     Target,
     TensorError,
     TextConfig,
@@ -76,10 +78,12 @@ from wrapq.export import ExportResult, check_exportable, export_onnx
 from wrapq.inspection import diff, inspect, recover_recipe
 from wrapq.observers import register_observer
 from wrapq.onnx_model import OnnxModel, quantized_nodes
-from wrapq.pipeline import DisabledScope, calibrate, convert, needs_data, prepare, quantize, quantizers
+from wrapq.pipeline import calibrate, convert, needs_data, prepare, quantize, quantizers
+from wrapq.placing import register_wrapper
 from wrapq.pretrained import export_pretrained
 from wrapq.recipes import with_target
 from wrapq.runtime import OnnxRuntime
+from wrapq.scopes import DisabledScope
 from wrapq.shells.base import Wrapper
 from wrapq.shells.blocks import (
     QuantAttention,
@@ -91,14 +95,18 @@ from wrapq.shells.blocks import (
 from wrapq.shells.layers import (
     QuantActivation,
     QuantConv,
+    QuantConv1D,
     QuantEmbedding,
+    QuantIdentity,
     QuantLayerNorm,
     QuantLinear,
     QuantRMSNorm,
 )
 from wrapq.shells.text_model import QuantTextModel, sample_text
 from wrapq.steps import StepNotes, register_step, step_notes
+from wrapq.studies import search, sensitivity, study
 from wrapq.variants import VARIANT_SUFFIXES, Variants
+from wrapq.training import begin_training, end_training
 from wrapq.verdicts import verdict
 from wrapq.views import as_model
 
@@ -124,6 +132,7 @@ __all__ = [
     "HistogramObserver",
     "KvCache",
     "Layer",
+    "Metric",
     "MinMaxObserver",
     "Model",
     "ModelFit",
@@ -141,8 +150,10 @@ __all__ = [
     "QuantAttention",
     "QuantCausalMask",
     "QuantConv",
+    "QuantConv1D",
     "QuantDecoderLayer",
     "QuantEmbedding",
+    "QuantIdentity",
     "QuantLayerNorm",
     "QuantLinear",
     "QuantMlp",
@@ -161,6 +172,7 @@ __all__ = [
     "Step",
     "StepNote",
     "StepNotes",
+    "Study",
     "Target",
     "TensorError",
     "TextConfig",
@@ -174,12 +186,14 @@ __all__ = [
     "apply_rope",
     "apply_transform",
     "as_model",
+    "begin_training",
     "calibrate",
     "check_exportable",
     "compare",
     "convert",
     "dequantize_tensor",
     "diff",
+    "end_training",
     "export_onnx",
     "export_pretrained",
     "fake_quantize",
@@ -202,11 +216,15 @@ __all__ = [
     "recover_recipe",
     "register_observer",
     "register_step",
+    "register_wrapper",
     "sample_text",
     "save",
     "scaling_for",
+    "search",
+    "sensitivity",
     "slice_range",
     "step_notes",
+    "study",
     "summarize_steps",
     "unpack_codes",
     "variant_recipe",

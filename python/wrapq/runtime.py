@@ -1,7 +1,10 @@
 """Runs ONNX models on the user's own onnxruntime package."""
 
 import contextlib
+import json
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +13,7 @@ from torch import Tensor
 from wrapq import _C
 
 CPU_PROVIDER = "CPUExecutionProvider"
+_KERNEL_EVENT = "_kernel_time"
 
 Session = Callable[[Mapping[str, Tensor], Sequence[str]], list[Tensor]]
 
@@ -47,13 +51,42 @@ class OnnxRuntime:
         options = session_options()
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return _OpenSession(self._session(model, files, options), files)
+
+    def profile(
+        self, model: bytes, files: Mapping[str, Tensor], feeds: Mapping[str, Tensor]
+    ) -> list[tuple[str, str, float]]:
+        """Each kernel's name, op type and milliseconds, in a run after the first."""
+        with tempfile.TemporaryDirectory() as folder:
+            options = session_options()
+            options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+            session = self._session(model, files, options)
+            for _ in range(2):
+                _OpenSession(session, files)(feeds, [])
+            events = kernel_events(session)
+        return [
+            (name, event["args"]["op_name"], event["dur"] / 1e3) for name, event in events[len(events) // 2 :]
+        ]
+
+    def _session(self, model: bytes, files: Mapping[str, Tensor], options: Any) -> Any:
+        import onnxruntime
+
         if files:
             buffers = [data.numpy() for data in files.values()]
             sizes = [buffer.size for buffer in buffers]
             options.add_external_initializers_from_files_in_memory(list(files), buffers, sizes)
         with _errors_of_runtime("load"):
-            session = onnxruntime.InferenceSession(model, options, self.providers, enable_fallback=0)
-        return _OpenSession(session, files)
+            return onnxruntime.InferenceSession(model, options, self.providers, enable_fallback=0)
+
+
+def kernel_events(session: Any) -> list[tuple[str, Any]]:
+    """Ends a session's profile, and gives what it says of each kernel that ran, with the node's name."""
+    events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
+    return [
+        (event["name"].removesuffix(_KERNEL_EVENT), event)
+        for event in events
+        if event["name"].endswith(_KERNEL_EVENT)
+    ]
 
 
 class _OpenSession:

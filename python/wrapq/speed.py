@@ -1,6 +1,5 @@
 """What ONNX Runtime makes of a finished file: whether it loads, how fast it runs, and on which kernels."""
 
-import json
 import os
 import re
 import tempfile
@@ -14,12 +13,11 @@ from torch import Tensor
 
 from wrapq import _C
 from wrapq.foreign import refusing
-from wrapq.runtime import CPU_PROVIDER, session_options
+from wrapq.runtime import CPU_PROVIDER, kernel_events, session_options
 from wrapq.timing import interleaved
 
 _ROUNDS = 21
 _MOST_SECONDS = 3
-_KERNEL_EVENT = "_kernel_time"
 
 
 @dataclass(frozen=True)
@@ -101,10 +99,6 @@ def kernels_used(
     with tempfile.TemporaryDirectory() as folder, refusing("ONNX Runtime cannot profile the model"):
         session = open_session(path, providers, Path(folder, "profile"))
         runner(session, batch)()
-        events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
-    kernels = (
-        Kernel(event["name"].removesuffix(_KERNEL_EVENT), event["args"]["op_name"], event["args"]["provider"])
-        for event in events
-        if event["name"].endswith(_KERNEL_EVENT)
-    )
+        events = kernel_events(session)
+    kernels = (Kernel(name, event["args"]["op_name"], event["args"]["provider"]) for name, event in events)
     return list(dict.fromkeys(kernels))  # A loop's nodes run many times.

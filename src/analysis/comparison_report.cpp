@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <ostream>
 
+#include "analysis/html.h"
 #include "analysis/scatter_plot.h"
 
 namespace wrapq {
@@ -70,29 +71,6 @@ std::string other_outputs_table(const std::vector<Comparison>& others) {
     if (other.non_finite > 0) text += fmt::format("  Non-finite: {}\n", summary_rows(other).back().value);
   }
   return text;
-}
-
-std::string html_escaped(const std::string& text) {
-  std::string escaped;
-  for (const char c : text) {
-    switch (c) {
-      case '&':
-        escaped += "&amp;";
-        break;
-      case '<':
-        escaped += "&lt;";
-        break;
-      case '>':
-        escaped += "&gt;";
-        break;
-      case '"':
-        escaped += "&quot;";
-        break;
-      default:
-        escaped += c;
-    }
-  }
-  return escaped;
 }
 
 std::string html_summary_row(const Comparison& comparison) {

@@ -36,14 +36,12 @@ class RoundingProbe : public Tap {
   Tensor visit(const Site& site, const Tensor& x) override {
     if (!sites_.contains(&site) || x.dim() == 0 || x.numel() == 0) return x;
     const Quantizer& quantizer = *site.quantizer;
-    const Spec& spec = quantizer.spec();
     const PaddingScope padding(real_);
     Tensor exact = PaddingScope::strip(x, site.token_axis).to(at::kFloat);
     if (exact.numel() == 0) return x;
     // A mask's values stand for minus infinity, so saturating them loses nothing.
     exact = exact.masked_fill(exact < (x.scalar_type() == at::kHalf ? -3e4 : -1e30), 0);
-    const Tensor rounded =
-        spec.dynamic ? round_on_own_range(exact, spec) : fake_quantize(exact, spec, quantizer.scaling());
+    const Tensor rounded = quantizer.round(exact);
     const int64_t row_axis = site.is_constant() ? 0 : std::max(site.channel_axis, -exact.dim());
     errors_[&quantizer].push_back(relative_row_errors(exact.flatten(row_axis), rounded.flatten(row_axis)));
     return x;

@@ -101,6 +101,36 @@ at::Device device_for(Model& model, const CalibrateOptions& options) {
   return options.device.value_or(own.is_cpu() && ops::can_use_gpu() ? at::Device(at::kCUDA) : own);
 }
 
+void extend_digest(Preparation& preparation, const std::vector<Batch>& batches) {
+  for (const Batch& batch : batches) {
+    Digest digest;
+    digest.add(std::to_string(preparation.data_digest));
+    digest.add(std::vector{batch});
+    preparation.data_digest = digest.value();
+  }
+}
+
+BatchSource digested(const BatchSource& data, Preparation& preparation) {
+  if (!data) return {};
+  return [&data, &preparation] {
+    std::optional<Batch> batch = data();
+    if (batch) extend_digest(preparation, {*batch});
+    return batch;
+  };
+}
+
+/// Processes that were given different data must end with the same model, and so with one digest.
+void join_digests(Preparation& preparation, Peers& peers) {
+  Digest joined;
+  bool differ = false;
+  for (const TensorMap& theirs :
+       peers.gather({{"digest", at::scalar_tensor(preparation.data_digest, at::kLong)}})) {
+    joined.add(theirs.at("digest"));
+    differ = differ || theirs.at("digest").item<int64_t>() != preparation.data_digest;
+  }
+  if (differ) preparation.data_digest = joined.value();
+}
+
 /// Reads data a few batches at a time, so that memory does not grow with it.
 class Portions {
  public:
@@ -165,6 +195,7 @@ void calibrate_at_once(Model& model, std::vector<Batch> batches, Portions& rest,
     }
   });
   if (fitting) fitting->tune();
+  join_digests(*model.preparation(), peers);
   model.preparation()->stepped = true;
 }
 
@@ -175,21 +206,24 @@ bool needs_data(Model& model) {
          !observing_sites(model).empty();
 }
 
-void calibrate(Model& model, const BatchSource& data, const Progress& progress,
+void calibrate(Model& model, const BatchSource& source, const Progress& progress,
                const CalibrateOptions& options) {
   Preparation& preparation = open_preparation(model, "calibrate");
-  if (!needs_data(model) && !(data && has_steps_to_run(model))) return;
+  if (!needs_data(model) && !(source && has_steps_to_run(model))) return;
   // Steps leave tensors in the model that a later backward pass may need.
   const c10::InferenceMode ordinary_tensors(false);
   const c10::NoGradGuard no_gradients;
   const bool has_steps = has_steps_to_run(model);
   const bool at_once = has_steps || (options.peers && options.peers->size() > 1);
+  const int64_t digest_before = preparation.data_digest;
+  const BatchSource data = digested(source, preparation);
   if (data && !at_once) return observe_batches(model, data, 0, 0, progress);
 
   Portions portions(model, data);
   std::vector<Batch> batches = data ? portions.next() : model.sample_data(progress);
   if (!data && batches.empty())
     fail("calibrate: no data was given, and only a language model with a head can make its own.");
+  if (!data) extend_digest(preparation, batches);
   if (!has_steps) return calibrate_at_once(model, std::move(batches), portions, progress, options);
   const State before = capture_state(model.sites(), model.layers());
   try {
@@ -197,6 +231,7 @@ void calibrate(Model& model, const BatchSource& data, const Progress& progress,
   } catch (...) {
     restore_state(model, before);
     preparation.notes.clear();
+    preparation.data_digest = digest_before;
     throw;
   }
 }

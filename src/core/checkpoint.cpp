@@ -34,6 +34,24 @@ std::vector<std::filesystem::path> tensor_files(const std::filesystem::path& fol
 
 std::string weight_name(const Layer& layer) { return layer.name.empty() ? "weight" : layer.name + ".weight"; }
 
+/// The names of the tensors that no output depends on, since codes stand for them.
+std::set<std::string> replaced_by_codes(Model& model, const TensorMap& floats) {
+  std::set<std::string> names;
+  // Several layers may each have a part of one parameter.
+  std::map<const void*, int64_t> covered;
+  for (const Layer* layer : model.layers()) {
+    if (!layer->weight_site.rounds() || layer->is_read_directly) continue;
+    names.insert(weight_name(*layer));
+    if (layer->weight.is_view() && !floats.contains(weight_name(*layer)))
+      covered[layer->weight._base().unsafeGetTensorImpl()] += layer->weight.numel();
+  }
+  for (const auto& [name, tensor] : floats) {
+    const auto found = covered.find(tensor.unsafeGetTensorImpl());
+    if (found != covered.end() && found->second == tensor.numel()) names.insert(name);
+  }
+  return names;
+}
+
 /// Adds `floats` to `tensors`, a tied one once. Returns where each name's values are.
 Json store_floats(const TensorMap& floats, TensorMap& tensors) {
   Json places = Json::object();
@@ -108,19 +126,11 @@ void restore_checkpoint(const std::filesystem::path& folder, Model& model, const
   const std::filesystem::path file = json.at("tensors").get<std::string>();
   if (file != file.filename()) fail("its tensors must be in the folder itself, not at '{}'.", file.string());
   const State state{json.at("state"), read_safetensors(folder / file).tensors};
-  for (const Site* site : model.sites()) {
-    if (!state.json.at("sites").contains(site->name))
-      fail("the saved model has no '{}', so this is another.", site->name);
-  }
-  restore_state(model, state);
+  restore_whole_state(model, state);
   if (json.at("settings") != model.describe())
     fail("the saved model has other settings than this one, such as its heads or its RoPE.");
   const std::vector<Assignment> assignments = match_floats(model, floats, json, state.tensors);
-  // The recipe is a record here, so a step of the user's need not be registered.
-  Preparation preparation{.recipe = Recipe::from_json(json.at("recipe").dump()),
-                          .converted = true,
-                          .stepped = true,
-                          .notes = notes_from_json(json.at("notes"))};
+  Preparation preparation = preparation_from_json(json);
   const Target& target = Target::named(preparation.recipe.target);
 
   for (const auto& [own, values] : assignments) own.set_data(values);
@@ -138,12 +148,11 @@ void restore_checkpoint(const std::filesystem::path& folder, Model& model, const
 void save(Model& model, const std::filesystem::path& folder, const TensorMap& floats) {
   const auto preparation = model.preparation();
   if (!preparation || !preparation->converted) fail("save: the model is not converted. Call convert first.");
-  std::set<std::string> quantized;
+  if (preparation->training) fail("save: the model is in training. Call end_training first.");
   for (Layer* layer : model.layers()) {
-    if (!layer->weight_site.rounds()) continue;
-    layer->refresh_codes();
-    quantized.insert(weight_name(*layer));
+    if (layer->weight_site.rounds()) layer->refresh_codes();
   }
+  const std::set<std::string> quantized = replaced_by_codes(model, floats);
   State state = capture_state(model.sites(), model.layers());
   TensorMap unquantized = floats;
   for (const std::string& name : quantized) unquantized.erase(name);
@@ -159,16 +168,11 @@ void save(Model& model, const std::filesystem::path& folder, const TensorMap& fl
   const std::string file = fmt::format("wrapq-{:016x}.safetensors", static_cast<uint64_t>(digest.value()));
   AtomicFile description(folder / kDescriptionFile);
   write_safetensors(folder / file, {state.tensors, {}});
-  description.stream() << Json{
-      {"version", kCheckpointVersion},
-      {"wrapq", WRAPQ_VERSION},
-      {"tensors", file},
-      {"recipe", Json::parse(preparation->recipe.to_json())},
-      {"notes", notes_to_json(preparation->notes)},
-      {"settings", model.describe()},
-      {"quantized", quantized},
-      {"floats", places},
-      {"state", state.json}}.dump(1);
+  Json json{{"version", kCheckpointVersion}, {"wrapq", WRAPQ_VERSION}, {"tensors", file}};
+  json.update(preparation_to_json(*preparation));
+  json.update(
+      {{"settings", model.describe()}, {"quantized", quantized}, {"floats", places}, {"state", state.json}});
+  description.stream() << json.dump(1);
   description.commit();
   for (const auto& earlier : tensor_files(folder)) {
     if (earlier.filename() != file) std::filesystem::remove(earlier);

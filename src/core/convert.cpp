@@ -25,13 +25,30 @@ std::vector<std::string> freeze_activations(Model& model) {
   for (const Site* site : model.sites()) {
     Quantizer* quantizer = site->quantizer.get();
     if (quantizer == nullptr || quantizer->frozen() || site->is_constant()) continue;
-    if (quantizer->has_data() || quantizer->spec().dynamic) {
+    if (quantizer->has_data() || !quantizer->spec().is_calibrated()) {
       quantizer->freeze();
     } else {
       quantizer->enabled = false;
     }
   }
   return unreached;
+}
+
+/// The layers with quantizers that were never called, if the model can tell.
+std::vector<Layer*> idle_layers(Model& model) {
+  std::vector<Layer*> layers = model.layers();
+  // A decoder calibrates without its head.
+  if (model.is_sequential() || std::ranges::none_of(layers, &Layer::has_run)) return {};
+  std::erase_if(layers, [](const Layer* layer) { return layer->has_run || !layer->weight_site.quantizer; });
+  return layers;
+}
+
+/// A layer whose weight the model only reads directly would keep codes that nothing uses.
+void drop_bypassed_layers(Model& model) {
+  for (Layer* layer : idle_layers(model)) {
+    if (!layer->is_read_directly || !layer->weight_site.quantizer->aliases.empty()) continue;
+    for (Site* site : {&layer->input_site, &layer->weight_site, &layer->output_site}) site->quantizer.reset();
+  }
 }
 
 void round_gains(Model& model) {
@@ -108,10 +125,18 @@ void convert(Model& model, const Progress& progress) {
         "Call calibrate first.");
   }
   for (const auto& quantizer : all) quantizer->check_finite();
+  drop_bypassed_layers(model);
   std::vector<std::string> unreached = freeze_activations(model);
-  for (const StepNote& note : preparation.notes) {
-    if (note.step == kUnreachedNote && std::ranges::count(unreached, note.place) == 0)
-      unreached.push_back(note.place);
+  for (const Layer* layer : model.layers()) {
+    const bool was_missed = std::ranges::any_of(preparation.notes, [&](const StepNote& note) {
+      return note.step == kUnreachedNote && note.place == layer->name;
+    });
+    const bool is_rounded = layer->weight_site.quantizer || layer->input_site.quantizer;
+    if (was_missed && is_rounded && std::ranges::count(unreached, layer->name) == 0)
+      unreached.push_back(layer->name);
+  }
+  for (const Layer* layer : idle_layers(model)) {
+    if (std::ranges::count(unreached, layer->name) == 0) unreached.push_back(layer->name);
   }
   round_gains(model);
   round_weights(model, progress);

@@ -12,6 +12,7 @@
 #include "core/names.h"
 #include "core/samples.h"
 #include "core/stages.h"
+#include "core/untying.h"
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -94,7 +95,11 @@ Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, P
     }
   }
   samples.resize(std::min(std::ssize(samples), model.preparation()->recipe.step_samples));
-  if (!samples.empty()) limits_ = model.step_limits(samples.front());
+  try {
+    if (!samples.empty()) limits_ = model.step_limits(samples.front());
+  } catch (const Error& error) {
+    fail("calibrate: the first batch: {}", error.what());
+  }
   samples = spread_selection(samples, limits_.samples);
   const int64_t count = std::ssize(samples);
   const int64_t most = std::ranges::max(gather_numbers(peers, count));
@@ -169,6 +174,7 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
   const Journal journal(journal_folder, journal_folder ? journal_key(data_digest) : 0,
                         fit_.peers.rank() == 0);
   const int64_t finished = std::ranges::min(gather_numbers(fit_.peers, journal.finished()));
+  untie_harmed_heads(fit_);
   const std::vector<Group> groups = model.groups();
   if (progress_) progress_("running steps", 0, std::ssize(groups));
   if (finished > 0) {

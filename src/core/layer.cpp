@@ -39,13 +39,13 @@ Tensor offset_of_weight(const Layer& layer) {
              : op.kind == ChannelOp::Kind::divide ? centre * values
                                                   : apply_transform(inverse_transform({op}), centre);
   }
-  return apply_transform(layer.output_transform, weight.mv(centre));
+  return transform_rows(layer.output_transform, weight.mv(centre).unsqueeze(1)).squeeze(1);
 }
 
 /// The kept offset goes with the codes. A weight that is read, or trained, in float needs its own.
 Tensor current_offset(const Layer& layer) {
   if (!layer.bias_offset.defined()) return {};
-  if (!layer.weight_site.rounds()) return offset_of_weight(layer);
+  if (!layer.weight_site.rounds() || layer.is_training()) return offset_of_weight(layer);
   if (!layer.weight.requires_grad() || !c10::GradMode::is_enabled()) return layer.bias_offset;
   const Tensor own = offset_of_weight(layer);
   return layer.bias_offset.to(own.device()) + (own - own.detach());
@@ -90,11 +90,19 @@ Layer::Layer(Kind kind, Tensor weight, Tensor bias)
 Tensor Layer::float_weight(std::optional<at::Device> device) const {
   Tensor values =
       absorb_transform(input_transform, weight.to(device.value_or(weight.device())).to(at::kFloat));
-  return transform_rows(output_transform, values);
+  if (kind != Kind::transposed_convolution || output_transform.empty())
+    return transform_rows(output_transform, values);
+  return transform_rows(output_transform, values.transpose(0, 1)).transpose(0, 1).contiguous();
+}
+
+Tensor Layer::trained_weight() const {
+  return sum_of_defined(float_weight(), training_offset, weight.device());
 }
 
 Tensor Layer::float_bias() const {
-  return sum_of_defined(bias.defined() ? apply_transform(output_transform, bias.to(at::kFloat)) : bias,
+  const bool needs_zeros = !bias.defined() && !folded_norm.empty();
+  const Tensor own = needs_zeros ? weight.new_zeros({weight.size(weight_site.channel_axis)}) : bias;
+  return sum_of_defined(own.defined() ? apply_transform(output_transform, own.to(at::kFloat)) : own,
                         current_offset(*this), weight.device());
 }
 
@@ -105,8 +113,8 @@ Tensor Layer::corrected_bias() const {
 bool Layer::can_divide_outputs() const {
   if (!weight_site.quantizer) return true;
   const Spec& spec = weight_site.quantizer->spec();
-  return !spec.power_of_two && !spec.float16_scale && spec.granularity != Granularity::tensor &&
-         spec.axis.value_or(0) == 0;
+  return !spec.power_of_two && !spec.float16_scale && !spec.fp8_scale &&
+         spec.granularity != Granularity::tensor && spec.axis.value_or(0) == 0;
 }
 
 void Layer::divide_outputs(const Tensor& factor) {
@@ -141,13 +149,15 @@ bool Layer::bounds_codes() const {
 
 bool Layer::has_integer_bias() const {
   return target != nullptr && target->integer_convolution_output && kind != Kind::linear &&
-         (bias.defined() || bias_correction.defined()) && has_integer_operands() && input_site.rounds();
+         (bias.defined() || bias_correction.defined() || !folded_norm.empty()) && has_integer_operands() &&
+         input_site.rounds();
 }
 
 Tensor Layer::bias_scale() const {
-  if (!has_integer_bias() || !weight_site.rounds()) return {};
+  if (!has_integer_bias() || !weight_site.rounds() || is_training()) return {};
   const Tensor scale = moved_to(weight_site.quantizer->scale().flatten(), weight.device());
-  const int64_t outputs = (bias.defined() ? bias : bias_correction).numel();
+  const int64_t outputs =
+      kind == Kind::transposed_convolution ? weight.size(1) * window.groups : weight.size(0);
   return scale.repeat(outputs / scale.numel()) * moved_to(input_site.quantizer->scale(), weight.device());
 }
 
@@ -212,11 +222,16 @@ void Layer::refresh_codes() {
   } else {
     TORCH_WARN_ONCE("the weight of '", name,
                     "' has changed since convert. Changed weights are rounded plainly on their old scales, "
-                    "which loses what steps such as GPTQ gained. To keep that, quantize the changed model.");
-    round_weight(float_weight());
-    if (bias_offset.defined()) bias_offset = offset_of_weight(*this).cpu();
+                    "which loses what steps such as GPTQ gained. To keep that, quantize the changed model, "
+                    "or train after begin_training.");
+    round_changed_weight();
     bias_correction = Tensor();
   }
+}
+
+void Layer::round_changed_weight() {
+  round_weight(trained_weight());
+  if (bias_offset.defined()) bias_offset = offset_of_weight(*this).cpu();
 }
 
 Tensor Layer::fingerprint() const {

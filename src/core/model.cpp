@@ -54,6 +54,18 @@ class InputCapture : public Tap {
   std::map<size_t, const Layer*> readers_;
 };
 
+/// Counts the rows that each layer reads.
+class InputRowCounter : public Tap {
+ public:
+  Tensor visit(const Site& site, const Tensor& x) override {
+    if (site.role == Role::input && x.numel() > 0 && x.dim() > 0)
+      counts.push_back(x.numel() / x.size(site.channel_axis));
+    return x;
+  }
+
+  std::vector<int64_t> counts;
+};
+
 /// What conditioning changes in a layer.
 struct Conditioned {
   /// Trades places with what the layer holds.
@@ -123,7 +135,8 @@ std::vector<Tensor> Model::run_unrounded(const Batch& batch) {
 
 std::vector<Group> Model::groups() {
   std::map<const void*, int> uses;
-  for (const Layer* layer : layers()) ++uses[layer->weight.unsafeGetTensorImpl()];
+  for (const Layer* layer : layers()) ++uses[layer->weight_site.quantizer.get()];
+  uses.erase(nullptr);
   std::map<const Site*, size_t> indices;
   std::vector<Group> result;
   for (Layer* layer : layers()) {
@@ -134,12 +147,31 @@ std::vector<Group> Model::groups() {
     if (is_new) result.emplace_back();
     result[entry->second].layers.push_back(layer);
   }
-  // A tied weight cannot follow the input of one of its readers.
+  // Shared codes cannot follow the input of one of their readers.
   std::erase_if(result, [&](const Group& group) {
     return std::ranges::any_of(
-        group.layers, [&](const Layer* layer) { return uses[layer->weight.unsafeGetTensorImpl()] > 1; });
+        group.layers, [&](const Layer* layer) { return uses[layer->weight_site.quantizer.get()] > 1; });
   });
+  for (Group& group : result) {
+    group.divides_freely = group.layers.front()->follows_gain;
+    group.centres_freely = group.layers.front()->follows_shift;
+  }
   return result;
+}
+
+StepLimits Model::step_limits(const Batch& sample) {
+  if (is_sequential()) return {};
+  // It runs only as a whole, so the inputs of all layers are kept at once, for as few runs as will do.
+  constexpr int64_t kRowsWanted = 4096;
+  constexpr int64_t kFewestSamples = 16;
+  InputRowCounter counter;
+  observe(copy_of(sample));
+  std::ranges::sort(counter.counts);
+  const int64_t typical = counter.counts.empty() ? 1 : counter.counts[counter.counts.size() / 2];
+  StepLimits limits{.samples = std::max(kFewestSamples, kRowsWanted / typical), .rows = kRowsWanted * 9 / 8};
+  limits.bytes = 1'400'000'000;
+  for (const Layer* layer : layers()) limits.bytes += static_cast<int64_t>(layer->weight.nbytes());
+  return limits;
 }
 
 std::unique_ptr<Stream> Model::open(const Batch& batch, at::Device /*device*/) {

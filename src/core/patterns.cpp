@@ -10,6 +10,8 @@
 namespace wrapq {
 
 bool pattern_covers(const std::string& pattern, const std::string& name) {
+  // Or `*Norm*` would match by class too.
+  if (pattern.starts_with('<') != name.starts_with('<')) return false;
   for (std::string part = name; !part.empty(); part = parent_name(part)) {
     if (fnmatch(pattern.c_str(), part.c_str(), 0) == 0) return true;
   }
@@ -21,6 +23,15 @@ bool pattern_covers(const std::string& pattern, const Site& site) {
   return covers(site.name) || std::ranges::any_of(site.aliases, covers);
 }
 
+std::string pattern_for_name(const std::string& name) {
+  std::string pattern;
+  for (const char c : name) {
+    if (std::string_view("*?[\\").contains(c)) pattern += '\\';
+    pattern += c;
+  }
+  return pattern;
+}
+
 void require_match(const std::string& pattern, const std::string& use,
                    const std::vector<std::string>& names) {
   for (const std::string& name : names) {
@@ -29,6 +40,7 @@ void require_match(const std::string& pattern, const std::string& use,
   std::set<std::string> seen;
   std::vector<std::string> candidates;
   for (const std::string& name : names) {
+    if (pattern.starts_with('<') != name.starts_with('<')) continue;
     for (std::string part = name; !part.empty() && seen.insert(part).second; part = parent_name(part)) {
       candidates.push_back(part);
     }
@@ -37,7 +49,9 @@ void require_match(const std::string& pattern, const std::string& use,
   fail(
       "prepare: the {} pattern '{}' matches no quantizer or module. Patterns match whole names; the nearest "
       "are {}.",
-      use, pattern, nearest_names(pattern.starts_with('*') ? pattern : "*" + pattern, candidates));
+      use, pattern,
+      nearest_names(pattern.starts_with('*') || pattern.starts_with('<') ? pattern : "*" + pattern,
+                    candidates));
 }
 
 }  // namespace wrapq

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
+#include <ranges>
+#include <tuple>
 
+#include "core/json.h"
+#include "core/block_specs.h"
 #include "core/names.h"
 #include "core/patterns.h"
 #include "wrapq/core/pipeline.h"
@@ -87,10 +90,38 @@ Spec resolve_spec(Spec spec, const Choice& choice, const Target& target) {
         "the target tensorrt.",
         site.name, target.name);
   }
+  if (is_block_format(spec) && target.requantizes) {
+    fail("prepare: '{}' is {}, which {} cannot load. Choose the target tensorrt.", site.name, spec.describe(),
+         target.name);
+  }
   // The same values, in the type whose products cannot saturate.
   if (is_matrix && target.saturating_products && spec.format == "int8" && !*spec.symmetric)
     spec.format = "uint8";
   return spec;
+}
+
+/// `name` once for each class of each module that it is or lies in, with `<Class>` for that module's path.
+std::vector<std::string> names_by_class(const std::string& name, const ModuleClasses& classes) {
+  std::vector<std::string> names;
+  for (std::string path = name;; path = parent_name(path)) {
+    const std::string rest = path.empty() ? "." + name : name.substr(path.size());
+    if (const auto found = classes.find(path); found != classes.end()) {
+      for (const std::string& kind : found->second) names.push_back(fmt::format("<{}>{}", kind, rest));
+    }
+    if (path.empty()) return names;
+  }
+}
+
+void add_names_by_class(Model& model, const Recipe& recipe, const ModuleClasses& classes) {
+  const auto by_class = [](const std::string& pattern) { return pattern.starts_with('<'); };
+  if (std::ranges::none_of(recipe.skip, by_class) &&
+      std::ranges::none_of(std::views::keys(recipe.overrides), by_class)) {
+    return;
+  }
+  for (Site* site : model.sites()) {
+    std::erase_if(site->aliases, by_class);
+    std::ranges::copy(names_by_class(site->name, classes), std::back_inserter(site->aliases));
+  }
 }
 
 std::vector<Choice> default_choices(Model& model, const Recipe& recipe) {
@@ -107,7 +138,8 @@ std::vector<Choice> default_choices(Model& model, const Recipe& recipe) {
     // No runtime has a convolution that is quick on an input which it must first measure.
     const bool feeds_kernel =
         site->role == Role::input && choice.layer != nullptr && choice.layer->kind != Layer::Kind::linear;
-    if (feeds_kernel && choice.spec && choice.spec->dynamic && Target::named(recipe.target).packs_weights)
+    if (feeds_kernel && choice.spec && choice.spec->dynamic &&
+        (has_groups(*choice.spec) || Target::named(recipe.target).packs_weights))
       choice.spec.reset();
     choice.skipped = std::any_of(recipe.skip.begin(), recipe.skip.end(),
                                  [&](const std::string& pattern) { return pattern_covers(pattern, *site); });
@@ -136,18 +168,23 @@ void apply_override(const std::string& pattern, const Spec& spec, std::vector<Ch
   }
 }
 
-/// The sites of each tensor, in order. A skipped layer reads the float tensor, so it shares nothing.
-std::vector<std::vector<Choice*>> readers_by_tensor(std::vector<Choice>& choices) {
+/// The sites of each tensor, in order. A skipped layer reads the float tensor, so it shares nothing. Nor
+/// do the layers of a tied weight that are to round it differently.
+std::vector<std::vector<Choice*>> readers_by_tensor(std::vector<Choice>& choices, const Target& target) {
   std::map<const Site*, bool> skipped;
   for (const Choice& choice : choices) skipped[choice.site] = choice.skipped;
-  std::map<std::pair<const void*, int64_t>, size_t> positions;
+  std::map<std::tuple<const void*, int64_t, std::string>, size_t> positions;
   std::vector<std::vector<Choice*>> tensors;
   for (Choice& choice : choices) {
     if (choice.skipped && choice.layer != nullptr && skipped[&choice.layer->weight_site]) continue;
     const void* tensor = choice.site->leader != nullptr ? choice.site->leader : choice.site;
-    if (choice.layer != nullptr && choice.site->is_constant())
+    std::string settings;
+    if (choice.layer != nullptr && choice.site->is_constant()) {
       tensor = choice.layer->weight.unsafeGetTensorImpl();
-    const auto [entry, is_new] = positions.try_emplace({tensor, choice.site->channel_axis}, tensors.size());
+      if (choice.spec) settings = spec_to_json(resolve_spec(*choice.spec, choice, target)).dump();
+    }
+    const auto [entry, is_new] =
+        positions.try_emplace({tensor, choice.site->channel_axis, settings}, tensors.size());
     if (is_new) tensors.emplace_back();
     tensors[entry->second].push_back(&choice);
   }
@@ -173,7 +210,7 @@ const Choice* deciding_reader(const std::vector<Choice*>& readers) {
 std::map<Site*, std::shared_ptr<Quantizer>> make_quantizers(std::vector<Choice>& choices,
                                                             const Target& target) {
   std::map<Site*, std::shared_ptr<Quantizer>> placed;
-  for (const auto& readers : readers_by_tensor(choices)) {
+  for (const auto& readers : readers_by_tensor(choices, target)) {
     const Choice* decider = deciding_reader(readers);
     if (decider == nullptr) continue;
     const auto quantizer = std::make_shared<Quantizer>(readers.front()->site->name,
@@ -198,21 +235,27 @@ void Model::place_for_target(const Target& target, const SiteFilter& is_skipped)
   }
 }
 
-void prepare(Model& model, const Recipe& recipe) {
+void prepare(Model& model, const Recipe& recipe, const ModuleClasses& classes) {
   if (model.preparation()) fail("prepare: the model is already prepared. Prepare the float model instead.");
   recipe.validate();
   const Target& target = Target::named(recipe.target);
+  add_names_by_class(model, recipe, classes);
   std::vector<Choice> choices = default_choices(model, recipe);
   if (choices.empty() && !recipe.float16) fail("prepare: the model holds no layer that wrapq can quantize.");
 
   std::vector<std::string> bare = model.bare_layers();
   std::vector<std::string> names = bare;
+  for (const std::string& name : bare)
+    std::ranges::copy(names_by_class(name, classes), std::back_inserter(names));
   for (const Choice& choice : choices) names.push_back(choice.site->name);
   for (const Choice& choice : choices)
     names.insert(names.end(), choice.site->aliases.begin(), choice.site->aliases.end());
   for (const std::string& pattern : recipe.skip) {
     require_match(pattern, "skip", names);
-    std::erase_if(bare, [&](const std::string& name) { return pattern_covers(pattern, name); });
+    const auto covers = [&](const std::string& name) { return pattern_covers(pattern, name); };
+    std::erase_if(bare, [&](const std::string& name) {
+      return covers(name) || std::ranges::any_of(names_by_class(name, classes), covers);
+    });
   }
   for (const auto& [pattern, spec] : recipe.overrides) {
     require_match(pattern, "override", names);
@@ -224,13 +267,12 @@ void prepare(Model& model, const Recipe& recipe) {
   }
 
   for (const auto& [site, quantizer] : placed) site->quantizer = quantizer;
-  for (const Choice& choice : choices) choice.site->overridden = choice.override_pattern != nullptr;
-  for (Layer* layer : model.layers()) layer->target = &target;
-  std::set<const Site*> skipped;
   for (const Choice& choice : choices) {
-    if (choice.skipped) skipped.insert(choice.site);
+    choice.site->overridden = choice.override_pattern != nullptr;
+    choice.site->skipped = choice.skipped;
   }
-  model.place_for_target(target, [&](const Site& site) { return skipped.contains(&site); });
+  for (Layer* layer : model.layers()) layer->target = &target;
+  model.place_for_target(target, [](const Site& site) { return site.skipped; });
   model.set_preparation(std::make_shared<Preparation>(Preparation{recipe}));
 }
 

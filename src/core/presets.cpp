@@ -15,6 +15,9 @@ enum class Preset : std::uint8_t {
   w4a8,
   npu,
   fp8,
+  nvfp4,
+  mxfp4,
+  mxfp8,
   fp16,
   q8,
   int8,
@@ -23,8 +26,9 @@ enum class Preset : std::uint8_t {
   q4f16,
   bnb4
 };
-constexpr std::array<std::string_view, 13> kPresetNames{
-    "w8a8", "w8a16", "w4a16", "w4a8", "npu", "fp8", "fp16", "q8", "int8", "uint8", "q4", "q4f16", "bnb4"};
+constexpr std::array<std::string_view, 16> kPresetNames{"w8a8",  "w8a16", "w4a16", "w4a8", "npu", "fp8",
+                                                        "nvfp4", "mxfp4", "mxfp8", "fp16", "q8",  "int8",
+                                                        "uint8", "q4",    "q4f16", "bnb4"};
 
 Preset preset_named(const std::string& name) { return enum_named<Preset>("preset", kPresetNames, name); }
 
@@ -32,7 +36,9 @@ Preset preset_named(const std::string& name) { return enum_named<Preset>("preset
 bool is_mode(Preset preset) { return preset >= Preset::fp16; }
 
 std::string target_for(const std::string& preset, const std::string& given) {
-  return !given.empty() ? given : is_mode(preset_named(preset)) ? "transformers.js" : "onnxruntime";
+  if (!given.empty()) return given;
+  const Preset chosen = preset_named(preset);
+  return is_mode(chosen) ? "transformers.js" : chosen >= Preset::nvfp4 ? "tensorrt" : "onnxruntime";
 }
 
 Spec integer_activations(int bits, const Target& target) {
@@ -76,6 +82,17 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
       break;
     case Preset::fp8:
       weights = inputs = Spec{"fp8_e4m3"};
+      break;
+    case Preset::nvfp4:
+    case Preset::mxfp4:
+    case Preset::mxfp8:
+      weights = chosen == Preset::nvfp4 ? Spec{.format = "fp4_e2m1", .group_size = 16, .fp8_scale = true}
+                                        : Spec{.format = chosen == Preset::mxfp4 ? "fp4_e2m1" : "fp8_e4m3",
+                                               .group_size = 32,
+                                               .power_of_two = true};
+      inputs = weights;
+      inputs->dynamic = true;
+      steps.pop_back();
       break;
     case Preset::fp16:
       weights = tables = std::nullopt;

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "core/devices.h"
 #include "core/known_range.h"
 #include "wrapq/core/error.h"
 
@@ -24,6 +25,16 @@ int64_t next_revision() {
 
 /// The bits that a code takes in storage, or 0 if it is kept as it is.
 int64_t packed_bits(const Format& format) { return format.bits == 2 ? 2 : format.bits <= 4 ? 4 : 0; }
+
+/// Where the scales of groups are found as a tensor passes, only that of the whole is left to observe.
+Spec observed(Spec spec) {
+  if (spec.dynamic && spec.fp8_scale) {
+    spec.granularity = Granularity::tensor;
+    spec.group_size = 0;
+    spec.fp8_scale = false;
+  }
+  return spec;
+}
 
 Range widest_range(const Range& a, const Range& b) {
   if (!b.low.defined()) return a;
@@ -48,18 +59,27 @@ void Quantizer::set_spec(Spec spec) {
 }
 
 void Quantizer::reset() {
-  observer_ = make_observer(spec_);
-  finite_ = packed_ = Tensor();
+  observer_ = make_observer(observed(spec_));
+  finite_ = packed_ = log_gain = Tensor();
   covered_ = {};
   scaling_ = {};
-  frozen_ = false;
+  frozen_ = training = false;
   revision_ = next_revision();
 }
 
 Tensor Quantizer::operator()(const Tensor& x) {
   if (observes()) observe(x);
-  if (!rounds()) return x;
-  return spec_.dynamic ? round_on_own_range(x, spec_) : fake_quantize(x, spec_, scaling_);
+  return rounds() ? round(x) : x;
+}
+
+Tensor Quantizer::round(const Tensor& x) const {
+  return spec_.dynamic ? round_on_own_range(x, spec_, scale()) : fake_quantize(x, spec_, live_scaling());
+}
+
+Scaling Quantizer::live_scaling() const {
+  if (!log_gain.defined()) return scaling_;
+  return {moved_to(scale(), log_gain.device()) * log_gain.to(at::kFloat).exp(),
+          moved_to(zero_point(), log_gain.device())};
 }
 
 void Quantizer::observe(const Tensor& x) {
@@ -87,7 +107,7 @@ void Quantizer::check_finite() const {
 Range Quantizer::range() const {
   if (!has_data()) fail("'{}' has seen no data, so it has no range. Calibrate first.", name_);
   check_finite();
-  const Range chosen = observer_->range(spec_);
+  const Range chosen = observer_->range(observed(spec_));
   // A slice that held only mask values is empty, with its bounds at opposite infinities.
   if (!(chosen.low > -INFINITY).logical_and(chosen.high < INFINITY).all().item<bool>()) {
     fail("the observer '{}' of '{}' gave a range that is not finite.", spec_.observer, name_);
@@ -125,6 +145,10 @@ void Quantizer::set_scaling(Scaling scaling) {
 }
 
 void Quantizer::freeze() {
+  if (spec_.dynamic && spec_.fp8_scale && !scale().defined()) {
+    const Tensor whole = tensor_scale_for(range(), spec_).cpu();
+    set_scaling({whole, whole.new_zeros({}, at::kInt)});
+  }
   if (!spec_.dynamic && !scale().defined()) {
     // On the host, wherever calibration ran: a model may be elsewhere, and reading them there costs no wait.
     const Scaling found = scaling_for(range(), spec_);

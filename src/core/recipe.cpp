@@ -89,6 +89,7 @@ Json spec_to_json(const Spec& spec) {
   if (spec.dynamic) json["dynamic"] = true;
   if (spec.power_of_two) json["power_of_two"] = true;
   if (spec.float16_scale) json["float16_scale"] = true;
+  if (spec.fp8_scale) json["fp8_scale"] = true;
   if (spec.searched) json["searched"] = true;
   json["observer"] = spec.observer;
   if (!spec.observer_options.empty()) json["observer_options"] = spec.observer_options;
@@ -99,7 +100,7 @@ Spec spec_from_json(const Json& json) {
   if (json.is_string()) return {json.get<std::string>()};
   refuse_unknown_keys(json, "spec",
                       {"format", "granularity", "axis", "group_size", "symmetric", "dynamic", "power_of_two",
-                       "float16_scale", "searched", "observer", "observer_options"});
+                       "float16_scale", "searched", "fp8_scale", "observer", "observer_options"});
   Spec spec;
   std::string granularity;
   read_key<std::string>(json, "format", spec.format);
@@ -111,6 +112,7 @@ Spec spec_from_json(const Json& json) {
   read_key<bool>(json, "dynamic", spec.dynamic);
   read_key<bool>(json, "power_of_two", spec.power_of_two);
   read_key<bool>(json, "float16_scale", spec.float16_scale);
+  read_key<bool>(json, "fp8_scale", spec.fp8_scale);
   read_key<bool>(json, "searched", spec.searched);
   read_key<std::string>(json, "observer", spec.observer);
   read_key<std::map<std::string, double>>(json, "observer_options", spec.observer_options);

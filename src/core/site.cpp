@@ -16,7 +16,9 @@ Tensor Site::pass(const Tensor& x) const {
 
 Tensor Site::quantize(const Tensor& x) const {
   if (rounds()) return (*quantizer)(x);
-  if (observes() && !is_constant()) quantizer->observe(PaddingScope::strip(x, token_axis));
+  if (!observes() || is_constant()) return x;
+  const Tensor real = PaddingScope::strip(x, token_axis);
+  quantizer->observe(clip ? real.detach().clamp(clip->first, clip->second) : real);
   return x;
 }
 

@@ -25,10 +25,29 @@ Tensor next_half(const Tensor& scale) {
   return at::where(nearest.to(at::kFloat) < scale.clamp_max(0x1p15), above, nearest).to(at::kFloat);
 }
 
+/// Exactly, where a logarithm would round a number just above a power down to it.
+Tensor next_power_of_two(const Tensor& scale) {
+  const Tensor mantissa = std::get<0>(scale.frexp());
+  return at::where(mantissa == 0.5, scale, scale / mantissa).clamp_max(0x1p127);
+}
+
+Scaling fp8_group_scaling(const Range& range, const Spec& spec, const Tensor& tensor_scale) {
+  constexpr double kSmallestNormal = 0x1p-6;
+  const Tensor whole =
+      tensor_scale.defined() ? tensor_scale.to(range.high.device()) : tensor_scale_for(range, spec);
+  const Tensor exact =
+      divided(range.high.maximum(-range.low).to(at::kFloat), Format::named(spec.format).highest()) / whole;
+  const Tensor scale = exact.clamp(kSmallestNormal, Format::named("fp8_e4m3").highest())
+                           .to(at::kFloat8_e4m3fn)
+                           .to(at::kFloat) *
+                       whole;
+  return {scale, at::full_like(scale, 0, at::kInt)};
+}
+
 Tensor usable_scale(const Tensor& exact, const Spec& spec) {
   using Limits = std::numeric_limits<float>;
   Tensor scale = exact.masked_fill(exact == 0, 1).clamp(Limits::min(), Limits::max());
-  if (spec.power_of_two) scale = scale.log2().ceil().exp2();
+  if (spec.power_of_two) scale = next_power_of_two(scale);
   if (spec.float16_scale) return next_half(scale);
   if (spec.power_of_two) return scale;
   return spec.granularity == Granularity::group && !spec.dynamic ? storable_group_scale(scale) : scale;
@@ -65,6 +84,9 @@ void Spec::validate() const {
       (!has_groups || !parsed.is_signed || !is_symmetric() || dynamic || power_of_two || float16_scale))
     fail("only the plain scales of a weight in signed, symmetric groups can be searched, and this is {}.",
          describe());
+  if (fp8_scale &&
+      (!has_groups || !parsed.is_signed || !is_symmetric() || searched || power_of_two || float16_scale))
+    fail("only signed, symmetric groups can have FP8 scales, and this is {}.", describe());
   make_observer(*this);
 }
 
@@ -80,6 +102,7 @@ std::string Spec::describe() const {
   if (!is_symmetric()) text += ", asymmetric";
   if (power_of_two) text += ", power-of-two scales";
   if (float16_scale) text += ", float16 scales";
+  if (fp8_scale) text += ", FP8 scales";
   if (searched) text += ", searched scales";
   if (dynamic) return text + ", dynamic";
   return observer == "minmax" ? text : text + ", " + observer;
@@ -96,7 +119,17 @@ Tensor storable_group_scale(const Tensor& scale) {
   return at::where(half.isfinite().logical_and(half.abs() >= kSmallestPrecise), half, scale);
 }
 
+Tensor tensor_scale_for(const Range& range, const Spec& spec) {
+  // The smallest scale of a group must still be a normal float.
+  constexpr double kLeast = 0x1p-100;
+  const Tensor peak = range.high.maximum(-range.low).to(at::kFloat).max();
+  const Tensor scale =
+      divided(peak, Format::named(spec.format).highest() * Format::named("fp8_e4m3").highest());
+  return scale.masked_fill(scale <= 0, 1).clamp_min(kLeast);
+}
+
 Scaling scaling_for(const Range& range, const Spec& spec) {
+  if (spec.fp8_scale) return fp8_group_scaling(range, spec, {});
   const Format format = Format::named(spec.format);
   const Tensor low = range.low.to(at::kFloat).clamp_max(0);
   const Tensor high = range.high.to(at::kFloat).clamp_min(0);
@@ -116,10 +149,13 @@ Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling& scaling) 
   return fake_quantize(x, spec.format, scaling.scale, scaling.zero_point, {}, spec.group_size);
 }
 
-Tensor round_on_own_range(const Tensor& x, const Spec& spec) {
+Tensor round_on_own_range(const Tensor& x, const Spec& spec, const Tensor& tensor_scale) {
   // NaN flows on, as in the float model, and does not stop a forward pass.
   const Range range = slice_range(x.detach(), spec);
-  return fake_quantize(x, spec, scaling_for({range.low.nan_to_num(), range.high.nan_to_num()}, spec));
+  const Range finite{range.low.nan_to_num(), range.high.nan_to_num()};
+  if (x.numel() == 0) return x;
+  return fake_quantize(
+      x, spec, spec.fp8_scale ? fp8_group_scaling(finite, spec, tensor_scale) : scaling_for(finite, spec));
 }
 
 }  // namespace wrapq

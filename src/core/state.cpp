@@ -3,7 +3,9 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <cmath>
+#include <limits>
 #include <map>
+#include <set>
 
 #include "core/names.h"
 
@@ -32,7 +34,7 @@ class StateWriter {
     return json;
   }
 
-  Json quantizer(const Quantizer& source) {
+  Json quantizer(const Quantizer& source, bool with_observations) {
     Json json{{"spec", spec_to_json(source.spec())},
               {"aliases", source.aliases},
               {"enabled", source.enabled},
@@ -47,6 +49,11 @@ class StateWriter {
     if (source.has_codes()) {
       json["codes"] = tensor(source.name() + ".codes", source.packed_codes());
       json["shape"] = source.shape();
+    }
+    if (source.training) json["log_gain"] = tensor(source.name() + ".log_gain", source.log_gain);
+    if (with_observations && !source.scale().defined()) {
+      for (const auto& [key, values] : source.state())
+        json["observed"][key] = tensor(fmt::format("{}.observed.{}", source.name(), key), values);
     }
     return json;
   }
@@ -102,6 +109,13 @@ class StateReader {
     if (json.contains("codes"))
       result->set_packed_codes(tensor(json["codes"]), json.at("shape").get<std::vector<int64_t>>());
     if (json.at("frozen").get<bool>()) result->freeze();
+    result->training = json.contains("log_gain");
+    if (result->training) result->log_gain = tensor(json["log_gain"]);
+    if (json.contains("observed")) {
+      TensorMap observed;
+      for (const auto& item : json["observed"].items()) observed[item.key()] = tensor(item.value());
+      result->merge(observed);
+    }
     return result;
   }
 
@@ -124,19 +138,49 @@ std::map<std::string, Part*> parts_by_name(const std::vector<Part*>& parts) {
   return result;
 }
 
+/// What was found out of a model's structure. A flag that is not set is left out.
+constexpr std::array<std::pair<const char*, bool Site::*>, 2> kSiteFlags{
+    {{"overridden", &Site::overridden}, {"skipped", &Site::skipped}}};
+constexpr std::array<std::pair<const char*, bool Layer::*>, 4> kLayerFlags{
+    {{"is_read_directly", &Layer::is_read_directly},
+     {"has_run", &Layer::has_run},
+     {"follows_gain", &Layer::follows_gain},
+     {"follows_shift", &Layer::follows_shift}}};
+
+template <class Flags, class Part>
+void write_flags(const Flags& flags, const Part& part, Json& json) {
+  for (const auto& [key, flag] : flags) {
+    if (part.*flag) json[key] = true;
+  }
+}
+
+template <class Flags, class Part>
+void read_flags(const Flags& flags, const Json& json, Part& part) {
+  for (const auto& [key, flag] : flags) part.*flag = json.value(key, false);
+}
+
 }  // namespace
 
-State capture_state(const std::vector<Site*>& sites, const std::vector<Layer*>& layers) {
+State capture_state(const std::vector<Site*>& sites, const std::vector<Layer*>& layers,
+                    bool with_observations) {
   StateWriter writer;
+  const std::set<const Site*> captured(sites.begin(), sites.end());
   Json quantizers = Json::object();
   Json site_states = Json::object();
   Json layer_states = Json::object();
   for (const Site* site : sites) {
     const Quantizer* quantizer = site->quantizer.get();
     if (quantizer != nullptr && !quantizers.contains(quantizer->name()))
-      quantizers[quantizer->name()] = writer.quantizer(*quantizer);
+      quantizers[quantizer->name()] = writer.quantizer(*quantizer, with_observations);
     site_states[site->name] = {{"quantizer", quantizer != nullptr ? Json(quantizer->name()) : Json()},
                                {"transform", writer.transform(site->name + ".transform", site->transform)}};
+    Json& json = site_states[site->name];
+    write_flags(kSiteFlags, *site, json);
+    if (captured.contains(site->leader)) json["leader"] = site->leader->name;
+    // JSON has no infinity.
+    if (site->clip)
+      json["clip"] = {site->clip->first,
+                      std::min<double>(site->clip->second, std::numeric_limits<float>::max())};
   }
   for (const Layer* layer : layers) {
     layer_states[layer->name] = {
@@ -145,6 +189,11 @@ State capture_state(const std::vector<Site*>& sites, const std::vector<Layer*>& 
         {"output_transform", writer.transform(layer->name + ".output_transform", layer->output_transform)},
         {"bias_offset", writer.tensor(layer->name + ".bias_offset", layer->bias_offset)},
         {"bias_correction", writer.tensor(layer->name + ".bias_correction", layer->bias_correction)}};
+    Json& json = layer_states[layer->name];
+    write_flags(kLayerFlags, *layer, json);
+    if (!layer->folded_norm.empty()) json["folded_norm"] = layer->folded_norm;
+    if (layer->training_offset.defined())
+      json["training_offset"] = writer.tensor(layer->name + ".training_offset", layer->training_offset);
   }
   return {{{"quantizers", quantizers}, {"sites", site_states}, {"layers", layer_states}},
           std::move(writer.tensors)};
@@ -159,6 +208,11 @@ void restore_state(Model& model, const State& state) {
     const Json& name = item.value().at("quantizer");
     site.quantizer = name.is_null() ? nullptr : reader.quantizer(name.get<std::string>(), site.quantizer);
     site.transform = reader.transform(item.value().at("transform"));
+    read_flags(kSiteFlags, item.value(), site);
+    if (item.value().contains("leader"))
+      site.leader = &part_named(sites, item.value()["leader"].get<std::string>());
+    site.clip.reset();
+    if (item.value().contains("clip")) site.clip = item.value()["clip"].get<std::pair<double, double>>();
   }
   for (const auto& item : state.json.at("layers").items()) {
     Layer& layer = part_named(layers, item.key());
@@ -170,12 +224,47 @@ void restore_state(Model& model, const State& state) {
       fail("the weight of '{}' is {}, and was saved as {}.", layer.name,
            Json(layer.weight.sizes().vec()).dump(), json["shape"].dump());
     }
+    const std::string folded_norm = json.value("folded_norm", "");
+    if (folded_norm.empty() != layer.folded_norm.empty() && !model.drops_folded_norms()) {
+      fail("'{}' has a batch norm folded into it in only one of this model and the saved one. Fold the same.",
+           layer.name);
+    }
+    layer.folded_norm = folded_norm;
+    read_flags(kLayerFlags, json, layer);
+    layer.training_offset = reader.tensor(json.value("training_offset", Json()));
     layer.input_transform = reader.transform(json.at("input_transform"));
     layer.output_transform = reader.transform(json.at("output_transform"));
     layer.bias_offset = reader.tensor(json.at("bias_offset"));
     layer.bias_correction = reader.tensor(json.at("bias_correction"));
     if (has_codes) layer.mark_rounded();
   }
+}
+
+void restore_whole_state(Model& model, const State& state) {
+  for (const Site* site : model.sites()) {
+    if (!state.json.at("sites").contains(site->name))
+      fail("the saved model has no '{}', so this is another.", site->name);
+  }
+  restore_state(model, state);
+}
+
+Json preparation_to_json(const Preparation& preparation) {
+  return {{"recipe", Json::parse(preparation.recipe.to_json())},
+          {"notes", notes_to_json(preparation.notes)},
+          {"converted", preparation.converted},
+          {"stepped", preparation.stepped},
+          {"training", preparation.training},
+          {"data_digest", preparation.data_digest}};
+}
+
+Preparation preparation_from_json(const Json& json) {
+  // The recipe is a record here, so a step of the user's need not be registered.
+  return {.recipe = Recipe::from_json(json.at("recipe").dump()),
+          .converted = json.value("converted", true),
+          .stepped = json.value("stepped", true),
+          .training = json.value("training", false),
+          .data_digest = json.value("data_digest", int64_t{0}),
+          .notes = notes_from_json(json.at("notes"))};
 }
 
 Json notes_to_json(const std::vector<StepNote>& notes) {

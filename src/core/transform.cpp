@@ -53,6 +53,7 @@ Tensor apply_transform(const Transform& transform, const Tensor& x) {
 Tensor transform_rows(const Transform& transform, const Tensor& weight) {
   Tensor result = weight;
   for (const ChannelOp& op : transform) {
+    if (op.kind == ChannelOp::Kind::subtract) continue;
     const Tensor values = moved_to(op.values, weight.device());
     result = op.kind == ChannelOp::Kind::mix
                  ? values.t()

@@ -16,6 +16,7 @@ std::optional<at::ScalarType> element_type(int32_t type) {
                                                           {TensorProto::BOOL, at::kBool},
                                                           {TensorProto::INT4, at::kChar},
                                                           {TensorProto::UINT4, at::kByte},
+                                                          {TensorProto::FLOAT4E2M1, at::kByte},
                                                           {TensorProto::INT8, at::kChar},
                                                           {TensorProto::UINT8, at::kByte},
                                                           {TensorProto::INT16, at::kShort},

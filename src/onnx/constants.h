@@ -20,7 +20,8 @@ struct Constant {
 };
 
 inline bool is_nibble(DataType type) {
-  return type == onnx::TensorProto::INT4 || type == onnx::TensorProto::UINT4;
+  return type == onnx::TensorProto::INT4 || type == onnx::TensorProto::UINT4 ||
+         type == onnx::TensorProto::FLOAT4E2M1;
 }
 
 /// The type in which torch holds one element, if it has one.

@@ -1,8 +1,12 @@
 #include "wrapq/onnx/export.h"
 
+#include <torch/version.h>
+
+#include "onnx/block_formats.h"
 #include "onnx/file/contents.h"
 #include "onnx/file/marking.h"
 #include "onnx/lower.h"
+#include "onnx/outline.h"
 #include "onnx/rounding.h"
 #include "onnx/tidy.h"
 #include "onnx/trace/models.h"
@@ -49,6 +53,7 @@ exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
                           : exporting::trace_text(decoder->text());
   }
 
+  if (options.outline) return exporting::marked_outline(model, *options.outline);
   if (!options.example) fail("export_onnx: this model needs an example. Pass the arguments of one call.");
   return exporting::trace_example(model, *options.example);
 }
@@ -58,6 +63,15 @@ exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
 void check_exportable(Model& model, std::optional<int64_t> length) {
   if (length) check_length(model, *length);
   if (!model.preparation()) return;
+  for (const Layer* layer : model.layers()) {
+    const Quantizer* quantizer = layer->weight_site.quantizer.get();
+    if (quantizer == nullptr || !quantizer->enabled || !is_block_format(quantizer->spec()) ||
+        layer->weight.size(-1) % quantizer->spec().group_size == 0) {
+      continue;
+    }
+    fail("export_onnx: '{}' has {} inputs, and TensorRT needs whole groups of {}. Skip it.", layer->name,
+         layer->weight.size(-1), quantizer->spec().group_size);
+  }
   for (const auto* site : model.sites()) {
     if (!site->quantizer || !site->quantizer->enabled) continue;
     exporting::check_form(*site, Target::named(model.preparation()->recipe.target));
@@ -76,6 +90,8 @@ ExportResult export_onnx(Model& model, const std::filesystem::path& path, const 
     fail(
         "export_onnx: the model is prepared but not converted, so it has no scales yet. Call convert first.");
   }
+  if (preparation && preparation->training)
+    fail("export_onnx: the model is in training. Call end_training first.");
   check_exportable(model, options.length);
 
   const at::NoGradGuard no_gradients;
@@ -84,12 +100,15 @@ ExportResult export_onnx(Model& model, const std::filesystem::path& path, const 
   auto graph = marked_graph(model, options);
   if (graph.proto.name().empty()) graph.proto.set_name("model");
   std::map<std::string, std::string> metadata = {{"wrapq.version", WRAPQ_VERSION},
+                                                 {"wrapq.torch_version", TORCH_VERSION},
                                                  {"wrapq.format_version", kExportFormatVersion}};
   int64_t clamped = 0;
   if (preparation) {
     const std::vector<Layer*> layers = model.layers();
     clamped = exporting::lower(graph, {layers.begin(), layers.end()}, preparation->recipe);
     metadata["wrapq.recipe"] = preparation->recipe.to_json();
+    if (preparation->data_digest != 0)
+      metadata["wrapq.data_digest"] = fmt::format("{:016x}", static_cast<uint64_t>(preparation->data_digest));
   }
   exporting::tidy(graph);
 

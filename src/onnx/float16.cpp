@@ -48,6 +48,8 @@ class SpelledNorms {
   }
 
   std::unordered_set<const Node*> nodes;
+  /// The gain and the shift, with their norm's input. A runtime fuses them only if they have its type.
+  std::unordered_map<const Node*, Name> ends;
 
  private:
   const Node* next(const Node* node) const {
@@ -62,8 +64,8 @@ class SpelledNorms {
 
   void add_norm(const Node* square) {
     const Node* centring = index_.producer(input_of(*square, 0), "Sub");
-    if (const Node* mean = centring ? index_.producer(input_of(*centring, 1), "ReduceMean") : nullptr)
-      nodes.insert({centring, mean});
+    const Node* mean = centring ? index_.producer(input_of(*centring, 1), "ReduceMean") : nullptr;
+    if (mean != nullptr) nodes.insert({centring, mean});
     nodes.insert({square, next(square)});
     const Node* node = next(next(square));
     for (; is_op(node, {"Sqrt", "Reciprocal", "Clip", "Expand"}) ||
@@ -74,7 +76,8 @@ class SpelledNorms {
     if (!is_op(node, {"Div", "Mul"})) return;
     nodes.insert(node);
     for (const char* op : {"Mul", "Add"}) {
-      if (is_op(next(node), {op}) && has_constant(next(node))) nodes.insert(node = next(node));
+      if (is_op(next(node), {op}) && has_constant(next(node)))
+        ends[node = next(node)] = input_of(mean != nullptr ? *centring : *square, 0);
     }
   }
 
@@ -201,6 +204,7 @@ class Conversion {
         std::ranges::any_of(node.input(), [&](const Name& value) { return too_large_.contains(value); })) {
       return false;
     }
+    if (norms_.ends.contains(&node)) return halves_.contains(norms_.ends.at(&node));
     const bool has_weight = is_packed_product(node) || (is_op(&node, {"MatMul", "Gemm", "Conv"}) &&
                                                         graph_.constants.contains(input_of(node, 1)));
     return has_weight ||

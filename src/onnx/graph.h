@@ -19,6 +19,7 @@ inline constexpr const char* kMarker = "Marker";
 
 /// Of ONNX Runtime's own ops.
 inline constexpr const char* kRuntimeDomain = "com.microsoft";
+inline constexpr const char* kTensorRtDomain = "trt";
 
 /// The type that a tensor has in the file. Every ordinary float type is float32.
 DataType data_type(at::ScalarType type);

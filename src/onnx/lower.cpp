@@ -4,6 +4,7 @@
 #include <set>
 #include <string_view>
 
+#include "onnx/block_formats.h"
 #include "onnx/float16.h"
 #include "onnx/operators.h"
 #include "onnx/rounding.h"
@@ -172,6 +173,7 @@ class Lowering {
     }
     const auto& quantizer = quantizer_of(*weight);
     const Ints& shape = shape_of(*weight);
+    if (is_block_format(quantizer.spec())) return;
     if (is_folded(*weight)) {
       graph_.unmerged_products.insert(product.output(0));
     } else if (layer->runtime_input_block() > 0) {
@@ -190,9 +192,10 @@ class Lowering {
   /// rounds the input. The DQ then runs on every call, and is quick only on bytes in these two layouts.
   Name float_operand(const Quantizer& quantizer, const Ints& shape) {
     const bool in_groups = quantizer.spec().granularity == Granularity::group;
-    const auto values =
+    Name values =
         fence(dequantized_weight(graph_, quantizer, shape, here({.transposed = in_groups, .widened = true})));
-    return in_groups ? values : graph_.add("Transpose", {values}, {{"perm", Ints{1, 0}}});
+    if (in_groups) return values;
+    return graph_.add("Transpose", {values}, {{"perm", Ints{1, 0}}});
   }
 
   void lower_convolution(const Node& convolution, Node& kept) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "onnx/block_formats.h"
 #include "onnx/operators.h"
 #include "wrapq/core/error.h"
 
@@ -148,6 +149,13 @@ void check_form(const Site& site, const Target& target) {
          rule);
   };
   const auto kind = format_of(*site.quantizer).kind;
+  if (is_block_format(spec)) {
+    if (!has_block_form(spec))
+      refuse("TensorRT has a form only for NVFP4 and MXFP8, so it can only be simulated and saved");
+    if (site.role != Role::weight && site.role != Role::input)
+      refuse("only a Linear's weight and input can be");
+    return;
+  }
   const bool is_packed = target.packs_weights && site.role == Role::weight && is_packable(spec);
   if (kind == Format::Kind::e2m1 || (format_of(*site.quantizer).is_table() && !is_packed))
     refuse("ONNX opset 21 has no FP4 or NF4 type");
@@ -172,6 +180,7 @@ DataType activation_type(const Quantizer& quantizer, const Target& target) {
 }
 
 Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, const Target& target) {
+  if (is_block_format(quantizer.spec())) return round_in_blocks(graph, x, quantizer);
   if (quantizer.spec().dynamic) return round_dynamically(graph, x);
   const auto format = format_of(quantizer);
   const auto type = activation_type(quantizer, target);
@@ -196,6 +205,7 @@ Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, c
 }
 
 Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, WeightForm form) {
+  if (is_block_format(quantizer.spec())) return weight_in_blocks(graph, quantizer);
   auto stored = store_weight(graph, quantizer, shape);
   std::vector inputs{stored.codes, stored.scale};
   if (!stored.zero_point.empty()) inputs.push_back(stored.zero_point);

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <optional>
+#include <set>
 
 #include "wrapq/core/files.h"
 
@@ -93,13 +94,12 @@ FilePlan plan_files(const Graph& graph, const std::string& model_fields, const s
 /// All of a model but its graph.
 onnx::ModelProto header_for(const Graph& graph, const std::map<std::string, std::string>& metadata) {
   onnx::ModelProto model = graph.header;
-  bool lacks_domain = false;
-  for_each_node(graph.proto.node(),
-                [&](const Node& node) { lacks_domain |= node.domain() == kRuntimeDomain; });
-  for (const auto& opset : model.opset_import()) lacks_domain &= opset.domain() != kRuntimeDomain;
-  if (lacks_domain) {
+  std::set<std::string> missing;
+  for_each_node(graph.proto.node(), [&](const Node& node) { missing.insert(node.domain()); });
+  for (const auto& opset : model.opset_import()) missing.erase(opset.domain());
+  for (const std::string& domain : missing) {
     auto& opset = *model.add_opset_import();
-    opset.set_domain(kRuntimeDomain);
+    opset.set_domain(domain);
     opset.set_version(1);
   }
   model.set_producer_name("wrapq");

@@ -153,8 +153,8 @@ std::pair<Tensor, Tensor> sweep_block(const Tensor& start, const Tensor& wanted,
 Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& layer, Scaling& scaling) {
   const Spec& spec = layer.weight_site.quantizer->spec();
   const bool is_grouped = spec.granularity == Granularity::group;
-  const bool searches =
-      is_grouped && spec.is_symmetric() && !spec.format.starts_with("uint") && !spec.power_of_two;
+  const bool searches = is_grouped && spec.is_symmetric() && !spec.format.starts_with("uint") &&
+                        !spec.power_of_two && !spec.fp8_scale;
   const int64_t size = is_grouped ? spec.group_size : wanted.is_cpu() ? kUngroupedBlock : kUngroupedGpuBlock;
   const int64_t outputs = wanted.size(1);
   const Tensor order = factors.order.cpu();

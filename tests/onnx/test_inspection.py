@@ -54,7 +54,9 @@ def test_tensors_are_grouped_by_what_they_sit_on(tmp_path):
 def test_what_steps_add_hides_nothing(tmp_path):
     plain = ours(encoder_layer(60.0), tmp_path, "a", TOKENS)
     spec = wrapq.Spec("uint4")
-    coarse = ours(encoder_layer(60.0), tmp_path, "b", TOKENS, inputs=spec, weights="fp8", steps=["smooth", "hadamard"])
+    coarse = ours(
+        encoder_layer(60.0), tmp_path, "b", TOKENS, inputs=spec, weights="fp8", steps=["smooth", "hadamard"]
+    )
     assert sum(node.op_type == "MatMul" for node in onnx.load(coarse).graph.node) > 8
     assert wrapq.inspect(coarse).groups == wrapq.inspect(plain).groups
     assert wrapq.inspect(coarse).float_layers == []
@@ -81,15 +83,23 @@ def test_our_files_have_no_problem_on_their_target_only(network, target, tmp_pat
 
 
 def test_a_foreign_files_problems_are_named(tmp_path):
-    only_inputs = {"op_types_to_quantize": ["MatMul"], "extra_options": {"OpTypesToExcludeOutputQuantization": ["MatMul"]}}
+    only_inputs = {
+        "op_types_to_quantize": ["MatMul"],
+        "extra_options": {"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+    }
     problems = wrapq.inspect(foreign(encoder_layer(), tmp_path, TOKENS, **only_inputs)[1]).problems
-    assert "An int8 input that several nodes read leaves them in float on x86: '/q/MatMul' and 2 more" in problems["onnxruntime"]
+    assert (
+        "An int8 input that several nodes read leaves them in float on x86: '/q/MatMul' and 2 more"
+        in problems["onnxruntime"]
+    )
     assert any("saturate" in line for line in problems["onnxruntime"])
     assert any("no zero point but 0" in line for line in problems["tensorrt"])
 
 
 def test_integer_operators_are_read_too(tmp_path):
-    source, operators = foreign(residual_network(), tmp_path, IMAGES, quant_format=ort.QuantFormat.QOperator, **UNSIGNED)
+    source, operators = foreign(
+        residual_network(), tmp_path, IMAGES, quant_format=ort.QuantFormat.QOperator, **UNSIGNED
+    )
     found = wrapq.inspect(operators)
     assert (found.groups["weights"], found.float_layers) == (8, [])
     assert any("no QLinearConv" in line for line in found.problems["tensorrt"])
@@ -119,7 +129,9 @@ def test_diff_matches_by_structure(tmp_path):
     same = wrapq.diff(first, ours(renamed, tmp_path, "b", TOKENS))
     assert (same.same_layout, same.matched, same.scales, same.forms) == (True, 12, [], [])
 
-    changed = wrapq.diff(first, ours(renamed, tmp_path, "c", TOKENS, skip=["n1"], overrides={"n7.input_quantizer": "uint8"}))
+    changed = wrapq.diff(
+        first, ours(renamed, tmp_path, "c", TOKENS, skip=["n1"], overrides={"n7.input_quantizer": "uint8"})
+    )
     assert [(entry.place, entry.second) for entry in changed.layout] == [
         ("the weight of v", "float"),
         ("the input of v", "float"),
@@ -143,7 +155,12 @@ def test_diff_tells_of_another_network(tmp_path):
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize(
     "options",
-    [{}, UNSIGNED, SYMMETRIC, {"op_types_to_quantize": ["MatMul", "Conv", "Gemm"], "nodes_to_exclude": ["/k/MatMul"]}],
+    [
+        {},
+        UNSIGNED,
+        SYMMETRIC,
+        {"op_types_to_quantize": ["MatMul", "Conv", "Gemm"], "nodes_to_exclude": ["/k/MatMul"]},
+    ],
     ids=["defaults", "unsigned", "symmetric", "some nodes"],
 )
 def test_the_recovered_recipe_gives_the_layout(network, options, tmp_path):
@@ -175,11 +192,18 @@ def test_the_calibration_method_is_named(network, method, settings, observer, tm
         assert recovered.observers[0].options["percentile"] == settings.get("CalibPercentile", 99.999)
 
 
-@pytest.mark.parametrize("changes", [{}, {"target": "tensorrt"}, {"placement": "attention", "skip": ["o"]}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{}, {"target": "tensorrt"}, {"placement": "attention", "skip": ["o"]}], ids=str
+)
 def test_our_own_recipe_is_recovered_without_its_metadata(changes, tmp_path):
     recipe = wrapq.recover_recipe(ours(encoder_layer(), tmp_path, "a", TOKENS, **changes)).recipe
     expected = wrapq.Recipe(**changes)
-    assert (recipe.target, recipe.placement, recipe.skip, recipe.overrides) == (expected.target, expected.placement, expected.skip, {})
+    assert (recipe.target, recipe.placement, recipe.skip, recipe.overrides) == (
+        expected.target,
+        expected.placement,
+        expected.skip,
+        {},
+    )
 
 
 def test_the_commands_reproduce_a_foreign_file(tmp_path, capsys, monkeypatch):

@@ -62,8 +62,7 @@ QuantTextModelImpl::QuantTextModelImpl(TextConfig config, const TensorMap& tenso
   causal_mask = decoder.register_module("causal_mask", QuantCausalMask());
   if (const Tensor head = head_weight(config_, Weights(tensors), table, prefix_.empty()); head.defined()) {
     lm_head = register_module("lm_head", QuantLinear(head));
-    lm_head->layer()->weight_site.role = Role::table;
-    lm_head->layer()->input_site.role = lm_head->layer()->output_site.role = Role::optional;
+    lm_head->mark_as_head();
   }
 
   int64_t count = 0;

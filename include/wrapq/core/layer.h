@@ -34,6 +34,9 @@ class WRAPQ_API Layer {
   Tensor float_bias() const;
   /// The bias that goes with the rounded weight.
   Tensor corrected_bias() const;
+  /// The weight to round while it is trained.
+  Tensor trained_weight() const;
+  bool is_training() const { return weight_site.rounds() && weight_site.quantizer->training; }
   bool is_transformed() const { return !input_transform.empty() || !output_transform.empty(); }
 
   /// Whether the outputs can be divided, a channel at a time, with no change to the codes.
@@ -46,6 +49,8 @@ class WRAPQ_API Layer {
   void round_weight(const Tensor& values);
   /// Rounds again if the model's weight was changed since, as by training.
   void refresh_codes();
+  /// Rounds the weight as it is now, on the frozen scales.
+  void round_changed_weight();
 
   /// Whether input and weight are rounded as 8-bit integer kernels take them.
   bool has_integer_operands() const;
@@ -65,6 +70,15 @@ class WRAPQ_API Layer {
   Tensor bias;
   /// Whether nothing can write to the weight, so that its codes never go stale.
   bool weight_is_fixed = false;
+  /// Whether the model also reads the float weight itself.
+  bool is_read_directly = false;
+  /// Whether it was called between `prepare` and `convert`, where the model can tell.
+  bool has_run = false;
+  /// Whether the input comes from a norm with a gain, or also a shift, that only this layer's group reads.
+  bool follows_gain = false;
+  bool follows_shift = false;
+  /// The name of the batch norm that begins `output_transform`, if any.
+  std::string folded_norm;
   Window window;
   Site input_site{Role::input};
   Site weight_site{Role::weight};
@@ -79,6 +93,8 @@ class WRAPQ_API Layer {
   Tensor bias_offset;
   /// Added as well, while the weight is rounded.
   Tensor bias_correction;
+  /// Added to the weight in training, so that it starts from the codes that steps chose.
+  Tensor training_offset;
 
   struct StandIn {
     Tensor weight;

@@ -61,6 +61,10 @@ struct WRAPQ_API Preparation {
   bool converted = false;
   /// Whether the recipe's steps have run.
   bool stepped = false;
+  /// Between `begin_training` and `end_training`.
+  bool training = false;
+  /// Of all the batches that `calibrate` has read, in order. 0 if there were none.
+  int64_t data_digest = 0;
   std::vector<StepNote> notes;
   /// A few calibration samples, to judge the result on.
   std::vector<Batch> held_out;
@@ -102,7 +106,7 @@ class WRAPQ_API Model {
   /// Calibration data of the model's own making; empty if it cannot make any.
   virtual std::vector<Batch> sample_data(const Progress& /*progress*/) { return {}; }
 
-  /// Its groups in the order in which they run. By default, those of `layers()` whose weights are not tied.
+  /// Its groups in the order in which they run. By default, those of `layers()` that share no codes.
   virtual std::vector<Group> groups();
   /// Whether a stream runs only the group at hand, on its layers' stand-ins. By default it runs the whole
   /// model.
@@ -113,10 +117,12 @@ class WRAPQ_API Model {
   virtual std::vector<Batch> split(const Batch& batch) { return {batch}; }
   /// As much of a sample as a quick trial needs.
   virtual Batch shortened(const Batch& sample) { return sample; }
-  /// For data like `sample`.
-  virtual StepLimits step_limits(const Batch& /*sample*/) { return {}; }
+  /// For data like `sample`. By default a sequential model has none, and any other runs it to find out.
+  virtual StepLimits step_limits(const Batch& sample);
   virtual std::optional<ResidualStream> residual_stream() { return {}; }
   virtual std::vector<ChannelSpace> channel_spaces() { return {}; }
+  /// Whether it stops applying a batch norm once a layer names that as folded.
+  virtual bool drops_folded_norms() const { return false; }
   /// Whatever but its weights decides what it computes.
   virtual std::string describe() const { return {}; }
 

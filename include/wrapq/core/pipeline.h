@@ -1,8 +1,10 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "wrapq/core/model.h"
@@ -10,8 +12,12 @@
 
 namespace wrapq {
 
+/// The names of each module's class and its bases, by the module's path. A pattern may begin with one, as
+/// in `<Conv2d>` or `<Block>.mlp.*`.
+using ModuleClasses = std::map<std::string, std::vector<std::string>>;
+
 /// Places the recipe's quantizers. The model still computes in float. After an error it is as it was.
-WRAPQ_API void prepare(Model& model, const Recipe& recipe);
+WRAPQ_API void prepare(Model& model, const Recipe& recipe, const ModuleClasses& classes = {});
 
 struct CalibrateOptions {
   /// A folder in which the steps keep each finished group. The same job, run again, goes on from there.

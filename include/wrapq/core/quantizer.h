@@ -17,6 +17,9 @@ class WRAPQ_API Quantizer {
   /// Observes `x` and returns it, or once frozen rounds it.
   Tensor operator()(const Tensor& x);
 
+  /// Rounds `x` as a frozen quantizer does, even if this one is switched off.
+  Tensor round(const Tensor& x) const;
+
   void observe(const Tensor& x);
   /// Makes the range reach the extremes of `values`, whatever the observer chooses.
   void cover(const Tensor& values);
@@ -38,7 +41,7 @@ class WRAPQ_API Quantizer {
   void freeze();
   void freeze(Scaling scaling);
   bool frozen() const { return frozen_; }
-  bool observes() const { return enabled && !frozen_ && !spec_.dynamic; }
+  bool observes() const { return enabled && !frozen_ && spec_.is_calibrated(); }
   bool rounds() const { return enabled && frozen_; }
 
   const std::string& name() const { return name_; }
@@ -50,6 +53,8 @@ class WRAPQ_API Quantizer {
   const Tensor& scale() const { return scaling_.scale; }
   const Tensor& zero_point() const { return scaling_.zero_point; }
   const Scaling& scaling() const { return scaling_; }
+  /// What it rounds with: `scaling()`, times what training has learned so far.
+  Scaling live_scaling() const;
 
   /// The codes of `x` under the frozen scales.
   Tensor quantize(const Tensor& x) const;
@@ -72,6 +77,10 @@ class WRAPQ_API Quantizer {
   int64_t revision() const { return revision_; }
 
   bool enabled = true;
+  /// Between `begin_training` and `end_training`. A weight's codes are then out of date.
+  bool training = false;
+  /// While a scale is learned, the logarithm of its factor. So steps are relative, and it keeps its sign.
+  Tensor log_gain;
   /// The names under which its other readers know it.
   std::vector<std::string> aliases;
 

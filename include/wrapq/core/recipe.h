@@ -52,7 +52,8 @@ struct WRAPQ_API Recipe {
   std::vector<std::string> skip_ops;
   /// MatMulNBits's attribute of that name, from 1 to 4. 0 leaves it out.
   int64_t accuracy_level = 0;
-  /// Globs on the name of a quantizer or of any module above it. `*` crosses dots.
+  /// Globs on the name of a quantizer or of any module above it. `*` crosses dots, and a leading `<Name>`
+  /// stands for any module of that class.
   std::vector<std::string> skip;
   /// Globs as in `skip`, each with the spec for what it matches. The last match wins.
   std::vector<std::pair<std::string, Spec>> overrides;

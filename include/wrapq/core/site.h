@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "wrapq/core/quantizer.h"
@@ -50,6 +52,9 @@ struct WRAPQ_API Site {
   std::shared_ptr<Quantizer> quantizer;
   /// Whether an override chose the spec, which steps then leave alone.
   bool overridden = false;
+  bool skipped = false;
+  /// The bounds that the model clips the tensor to before anything reads it. Its range need cover no more.
+  std::optional<std::pair<double, double>> clip;
   /// What steps do to the tensor before it is rounded.
   Transform transform;
 };

@@ -30,10 +30,15 @@ struct WRAPQ_API Spec {
   bool float16_scale = false;
   /// For a weight in signed, symmetric groups: each scale is the one with the least squared error.
   bool searched = false;
+  /// For groups, as in NVFP4: each scale is an E4M3 number times one for the whole tensor. Under a dynamic
+  /// spec that one is still calibrated.
+  bool fp8_scale = false;
 
   /// Throws if the fields contradict each other, or name an unknown format or observer.
   void validate() const;
   bool is_symmetric() const;
+  /// Whether any of its scales is fixed by what the quantizer observes.
+  bool is_calibrated() const { return !dynamic || fp8_scale; }
   std::string describe() const;
   bool operator==(const Spec&) const = default;
 };
@@ -59,7 +64,11 @@ WRAPQ_API Tensor storable_group_scale(const Tensor& scale);
 /// Rounds `x` and back.
 WRAPQ_API Tensor fake_quantize(const Tensor& x, const Spec& spec, const Scaling& scaling);
 
-/// Rounds `x` and back, with scales that cover its own extremes.
-WRAPQ_API Tensor round_on_own_range(const Tensor& x, const Spec& spec);
+/// Rounds `x` and back, with scales that cover its own extremes. Under `fp8_scale`, `tensor_scale` may be
+/// that of the whole tensor.
+WRAPQ_API Tensor round_on_own_range(const Tensor& x, const Spec& spec, const Tensor& tensor_scale = {});
+
+/// Under `fp8_scale`: the scale of a whole tensor with this range.
+WRAPQ_API Tensor tensor_scale_for(const Range& range, const Spec& spec);
 
 }  // namespace wrapq

@@ -26,7 +26,7 @@ using Transform = std::vector<ChannelOp>;
 
 WRAPQ_API Tensor apply_transform(const Transform& transform, const Tensor& x);
 
-/// The [out, in, ...] weight whose output is that of `weight`, transformed by divisions and mixes.
+/// The [out, in, ...] weight whose output is that of `weight`, transformed. Subtractions are the bias's part.
 WRAPQ_API Tensor transform_rows(const Transform& transform, const Tensor& weight);
 
 /// The [out, in] weight that gives on the transformed input what `weight` gave on the plain one, but for a

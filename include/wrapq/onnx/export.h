@@ -17,6 +17,9 @@ struct ExportOptions {
   Progress progress;
   /// The weights of a larger model go to a second file. The default is the most that Protobuf can read.
   int64_t max_file_bytes = 2'147'483'647;
+  /// In place of an example: an ONNX file of the forward, in which a node `Layer` or `Site` of the domain
+  /// `wrapq` stands for the part that its attribute `name` names. Python makes one with torch.onnx.export.
+  std::optional<std::filesystem::path> outline;
 };
 
 struct ExportResult {

@@ -51,6 +51,15 @@ class WRAPQ_API OnnxModel : public Model {
   /// Every output that is a tensor of numbers, in the order of `outputs()`.
   std::vector<std::pair<std::string, Tensor>> forward(const Batch& batch);
 
+  struct LayerTime {
+    /// The layer that the kernel is, or that it follows. Empty before the first.
+    std::string layer;
+    bool is_layer = false;
+    KernelTime kernel;
+  };
+  /// Where the float model's time goes, as the runtime tells it.
+  std::vector<LayerTime> profile(const Batch& batch);
+
   std::vector<Site*> sites() override;
   std::vector<Layer*> layers() override;
   std::vector<std::string> bare_layers() override;
@@ -61,7 +70,6 @@ class WRAPQ_API OnnxModel : public Model {
   std::vector<ChannelSpace> channel_spaces() override;
   std::vector<Batch> split(const Batch& batch) override;
   void observe(const Batch& batch) override;
-  StepLimits step_limits(const Batch& sample) override;
   std::string describe() const override;
   std::shared_ptr<Preparation> preparation() override { return preparation_; }
   void set_preparation(std::shared_ptr<Preparation> preparation) override;

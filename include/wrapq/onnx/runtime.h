@@ -18,6 +18,13 @@ struct EncodedModel {
   bool optimize = true;
 };
 
+/// The time of one kernel in one run.
+struct KernelTime {
+  std::string node;
+  std::string op_type;
+  double milliseconds = 0;
+};
+
 /// What runs ONNX models. wrapq links no runtime, so an application passes its own.
 class WRAPQ_API Runtime {
  public:
@@ -30,6 +37,8 @@ class WRAPQ_API Runtime {
 
   virtual ~Runtime() = default;
   virtual std::shared_ptr<Session> open(const EncodedModel& model) = 0;
+  /// Empty if the runtime cannot tell.
+  virtual std::vector<KernelTime> profile(const EncodedModel& /*model*/, const TensorMap& /*feeds*/) { return {}; }
 };
 
 }  // namespace wrapq

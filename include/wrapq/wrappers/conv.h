@@ -43,6 +43,9 @@ class WRAPQ_API QuantConvImpl : public WeightedWrapper {
   QuantConvImpl(Tensor weight, Tensor bias, ConvOptions options);
 
   Tensor forward(const Tensor& x);
+  /// With every list filled in, and without the padding that comes before the convolution.
+  const ConvOptions& options() const { return options_; }
+  const std::vector<int64_t>& outer_padding() const { return outer_padding_; }
 
  private:
   ConvOptions options_;

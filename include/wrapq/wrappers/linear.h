@@ -21,6 +21,9 @@ class WRAPQ_API QuantLinearImpl : public WeightedWrapper {
 
   Tensor forward(const Tensor& x);
 
+  /// Makes it a language model's head, of which a recipe quantizes only the weight, as it does a table.
+  void mark_as_head();
+
   /// Makes layers that read one tensor share its quantizer. Call them through `project`.
   static void share_input(std::initializer_list<QuantLinearImpl*> readers);
   /// Each reader's output, with `input` rounded once.

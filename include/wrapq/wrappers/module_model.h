@@ -10,6 +10,8 @@
 #include "wrapq/core/checkpoint.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/pipeline.h"
+#include "wrapq/core/snapshot.h"
+#include "wrapq/core/training.h"
 #include "wrapq/wrappers/wrapper.h"
 
 namespace wrapq {
@@ -67,6 +69,9 @@ auto as_model(const torch::nn::ModuleHolder<Module>& module) {
 /// A module's parameters and buffers, by name.
 WRAPQ_API TensorMap tensors_of(const torch::nn::Module& module);
 
+/// The class of each module in `module`, without its namespace, a wrapper's `Quant` or a final `Impl`.
+WRAPQ_API ModuleClasses classes_of(const torch::nn::Module& module);
+
 /// A module holder, or a shared pointer to a module.
 template <class Handle>
 concept ModuleHandle = requires(const Handle& handle) { handle->named_children(); };
@@ -74,7 +79,7 @@ concept ModuleHandle = requires(const Handle& handle) { handle->named_children()
 template <ModuleHandle Handle>
 void prepare(const Handle& module, const Recipe& recipe) {
   auto model = as_model(module);
-  prepare(model, recipe);
+  prepare(model, recipe, classes_of(*module));
 }
 
 /// `batches` is any range of tensors or of `Batch`es.
@@ -107,6 +112,18 @@ template <ModuleHandle Handle>
 std::vector<StepNote> step_notes(const Handle& module) {
   auto model = as_model(module);
   return step_notes(model);
+}
+
+template <ModuleHandle Handle>
+std::vector<Tensor> begin_training(const Handle& module, bool learn_scales = true) {
+  auto model = as_model(module);
+  return begin_training(model, learn_scales);
+}
+
+template <ModuleHandle Handle>
+void end_training(const Handle& module) {
+  auto model = as_model(module);
+  end_training(model);
 }
 
 template <ModuleHandle Handle>

@@ -24,7 +24,9 @@ class WRAPQ_API WeightedWrapper : public Wrapper {
   /// The ways in which a weight is kept ready.
   enum class Form : std::uint8_t { values, packed_for_gemm, sums_of_codes };
 
-  /// Whether a call on `x` must be made of plain ops, for a tap or for gradients.
+  /// Lets `convert` name the layers that calibration never reached.
+  void note_call();
+  /// Whether a call on `x` must be made of plain ops, for a tap, for gradients or in training.
   bool needs_plain_ops(const Tensor& x) const;
   /// The weight as the layer uses it: rounded if the quantizer says so, and of type `dtype`.
   Tensor effective_weight(at::ScalarType dtype);

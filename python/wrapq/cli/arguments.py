@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import re
 from collections.abc import Iterable
 
 from wrapq import _C
@@ -9,6 +10,7 @@ from wrapq.recipes import as_recipe
 from wrapq.speed import provider_named
 
 _LARGEST_COUNT = 1 << 24
+_NUMBER = r"\d{0,15}\.?\d{1,15}(?:e-?\d)?"
 _ACTIVATION_SPECS = ("inputs", "activations", "kv_cache")
 _SPECS = ("weights", "tables", *_ACTIVATION_SPECS)
 
@@ -20,11 +22,31 @@ def count(text: str) -> int:
     return int(text)
 
 
+def share(text: str) -> float:
+    """An argument's type: a number from 0, or a percentage."""
+    found = re.fullmatch(rf"({_NUMBER})\s*(%?)", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number such as 0.01 or 1%")
+    return float(found[1]) / (100 if found[2] else 1)
+
+
+def byte_count(text: str) -> int:
+    """An argument's type: bytes, with a unit or without."""
+    found = re.fullmatch(rf"({_NUMBER})\s*(?:([kmg])(i?))?b?", text.lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a size such as 90MB or 1.5GiB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmg".index(found[2] or " "))
+
+
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     presets = ", ".join(_C.Recipe.presets())
     add = parser.add_argument
     add("--recipe", default="w8a8", metavar="NAME|FILE", help=f"{presets} or a JSON file (default: w8a8)")
-    add("--target", metavar="T", help="the runtime: onnxruntime, tensorrt or transformers.js (default: the preset's)")
+    add(
+        "--target",
+        metavar="T",
+        help="the runtime: onnxruntime, tensorrt or transformers.js (default: the preset's)",
+    )
     add("--steps", metavar="none|A,B", help="replace the recipe's steps")
     add("--kv-cache", metavar="FORMAT", help="round keys and values too, to a format such as int8")
     add("--skip", action="append", default=[], metavar="GLOB", help="leave in float; may be repeated")

@@ -52,6 +52,8 @@ def _rank(arguments: argparse.Namespace, outputs: list[Path]) -> "wrapq._C.Recov
     with as_onnx_file(source, None, arguments.preprocessor) as file:
         model = open_onnx(file, arguments.providers)
         check_outputs(outputs, [*model.files, arguments.data])
-        batches = read_data(arguments.data, model, source.home, arguments, arguments.samples, arguments.length)
+        batches = read_data(
+            arguments.data, model, source.home, arguments, arguments.samples, arguments.length
+        )
         with progress_bars({"calibrating": batches.samples}) as progress:
             return wrapq.recover_recipe(arguments.file, model, batches, progress=progress)

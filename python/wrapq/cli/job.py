@@ -36,6 +36,9 @@ class Job:
     data: Batches | None
     # The float ONNX file and its external data. A known decoder has none.
     float_files: list[Path]
+    recipe: wrapq.Recipe
+    # What the search for the recipe found, if there was one.
+    search: str | None
 
 
 @contextlib.contextmanager
@@ -83,13 +86,25 @@ def _job_for(
         for path, samples in ((arguments.calibration, arguments.samples), (arguments.data, None))
     )
     watch.lap(_STAGE, "open the data")
+    found = None
+    if data is not None and _has_goal(arguments):
+        goal = {"max_loss": arguments.max_loss, "max_size": arguments.max_size}
+        found = wrapq.search(model, recipe, calibration, data, metric=arguments.metric, **goal)
+        if not found.meets_goal:
+            raise wrapq.Error(f"{found} Nothing was written.")
+        recipe = found.recipe
+        watch.lap(_STAGE, "search")
     prepared = wrapq.prepare(model, recipe)
     wrapq.check_exportable(prepared, file_length)
     watch.lap(_STAGE, "prepare")
     if data is not None:
         _check_data(prepared, data, arguments.data)
         watch.lap(_STAGE, "open the data")
-    return Job(prepared, calibration, data, float_files)
+    return Job(prepared, calibration, data, float_files, recipe, found and str(found))
+
+
+def _has_goal(arguments: argparse.Namespace) -> bool:
+    return arguments.max_loss is not None or arguments.max_size is not None
 
 
 def _data_paths(arguments: argparse.Namespace) -> list[Path]:
@@ -121,7 +136,11 @@ def _check_paths(arguments: argparse.Namespace, inputs: list[Path]) -> None:
 
 
 def _check_options(arguments: argparse.Namespace, source: ModelSource, recipe: wrapq.Recipe) -> None:
-    if arguments.no_verdict and arguments.data is not None:
+    if _has_goal(arguments) and arguments.data is None:
+        raise wrapq.Error("--max-loss and --max-size need --data: samples that calibration has not seen.")
+    if arguments.metric is not None and not _has_goal(arguments):
+        raise wrapq.Error("--metric goes with --max-loss or --max-size.")
+    if arguments.no_verdict and arguments.data is not None and not _has_goal(arguments):
         raise wrapq.Error("--data is what the verdict is measured on, and --no-verdict leaves that out.")
     if source.form is Form.DECODER and arguments.providers:
         raise wrapq.Error(
@@ -131,7 +150,12 @@ def _check_options(arguments: argparse.Namespace, source: ModelSource, recipe: w
         raise wrapq.Error(
             f"--kv-cache is for the decoders that wrapq implements, and '{arguments.model}' is none."
         )
-    if source.form is Form.PRETRAINED and recipe.steps and not recipe.optional_steps and arguments.calibration is None:
+    if (
+        source.form is Form.PRETRAINED
+        and recipe.steps
+        and not recipe.optional_steps
+        and arguments.calibration is None
+    ):
         raise _no_calibration(recipe)
     has_text = any(data_files(path)[0] is Kind.TEXT for path in _data_paths(arguments))
     if source.form is Form.ONNX and arguments.length is not None and not has_text:

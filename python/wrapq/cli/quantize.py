@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import wrapq
-from wrapq.cli.arguments import add_model_arguments, add_recipe_arguments, count, recipe_from
+from wrapq.cli.arguments import (
+    add_model_arguments,
+    add_recipe_arguments,
+    byte_count,
+    count,
+    recipe_from,
+    share,
+)
 from wrapq.cli.job import Job, open_job
 from wrapq.cli.journal import journal_for, undone_by_refusal
 from wrapq.cli.nodes import counts_by_op, explained_nodes, finite_or_none, kernel_counts, stored_nodes
@@ -51,6 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write fixed shapes, for one sequence of N tokens; for an ONNX file, only cut the text to N",
     )
     add_model_arguments(parser)
+    add(
+        "--max-loss",
+        type=share,
+        metavar="X",
+        help="raise the precision of parts until --data loses at most X",
+    )
+    add("--max-size", type=byte_count, metavar="Y", help="raise it while the weights fit in Y, such as 90MB")
+    add("--metric", type=wrapq.Metric, metavar="NAME", help="what those two judge by")
     add("--no-verdict", action="store_true", help="measure neither the error nor the speed")
     add("--report", type=Path, metavar="FILE.csv", help="also write stage times and each node's types")
     add("--save", type=Path, metavar="FOLDER", help="also write a checkpoint for wrapq.load")
@@ -75,7 +90,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     notes = wrapq.step_notes(job.model)
     return {
         "model": arguments.model,
-        "recipe": json.loads(recipe.to_json()),
+        "recipe": json.loads(job.recipe.to_json()),
+        "search": job.search,
         "calibration": calibration,
         "resumed": resumed,
         "quantizers": len(wrapq.quantizers(job.model)),

@@ -28,6 +28,8 @@ def _overview(result: dict[str, Any]) -> list[str]:
         lines.append("The recipe needs no calibration.")
     else:
         lines.append(f"Calibrated on {samples_text(calibration)}.")
+    if result["search"] is not None:
+        lines.append(result["search"])
     if result["resumed"]:
         lines.append(f"Resumed an earlier run, which had finished {result['resumed']} groups of layers.")
     lines.append(

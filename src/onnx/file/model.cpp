@@ -7,6 +7,7 @@
 #include "core/holding_out.h"
 #include "core/patterns.h"
 #include "core/rows.h"
+#include "onnx/block_formats.h"
 #include "onnx/file/contents.h"
 #include "onnx/file/feeds.h"
 #include "wrapq/core/error.h"
@@ -38,17 +39,6 @@ std::vector<Tensor> floats_among(const std::vector<std::pair<std::string, Tensor
   }
   return floats;
 }
-
-/// Counts the rows that each layer reads.
-class RowCounter : public Tap {
- public:
-  Tensor visit(const Site& site, const Tensor& x) override {
-    if (site.role == Role::input && x.numel() > 0) counts.push_back(x.numel() / x.size(site.channel_axis));
-    return x;
-  }
-
-  std::vector<int64_t> counts;
-};
 
 std::string float_reason(const Layer& layer, const Preparation& preparation) {
   const Site& input = layer.input_site;
@@ -125,6 +115,15 @@ std::vector<std::string> OnnxModel::bare_layers() {
 }
 
 void OnnxModel::place_for_target(const Target& target, const SiteFilter& is_skipped) {
+  for (Site* site : sites()) {
+    if (!site->quantizer || !is_block_format(site->quantizer->spec())) continue;
+    const std::string spec = site->quantizer->spec().describe();
+    for (Site* other : sites()) other->quantizer.reset();
+    fail(
+        "prepare: '{}' is {}, which ONNX Runtime cannot run, and a file is simulated there. Quantize the "
+        "PyTorch module instead.",
+        site->name, spec);
+  }
   exporting::place_for_target(contents_->parts(), target, is_skipped);
 }
 
@@ -221,20 +220,6 @@ std::vector<Group> OnnxModel::groups() {
 }
 
 std::vector<ChannelSpace> OnnxModel::channel_spaces() { return contents_->parts().spaces; }
-
-StepLimits OnnxModel::step_limits(const Batch& sample) {
-  // A graph runs only as a whole, so the inputs of all layers are kept at once, for as few runs as will do.
-  constexpr int64_t kRowsWanted = 4096;
-  constexpr int64_t kFewestSamples = 16;
-  RowCounter counter;
-  observe(sample);
-  std::ranges::sort(counter.counts);
-  const int64_t typical = counter.counts.empty() ? 1 : counter.counts[counter.counts.size() / 2];
-  StepLimits limits{.samples = std::max(kFewestSamples, kRowsWanted / typical), .rows = kRowsWanted * 9 / 8};
-  limits.bytes = 1'400'000'000;
-  for (const Layer* layer : layers()) limits.bytes += static_cast<int64_t>(layer->weight.nbytes());
-  return limits;
-}
 
 std::string OnnxModel::describe() const {
   // A checkpoint holds only what was quantized, so it must not be loaded into another file of the same shape.

@@ -38,7 +38,8 @@ class Layout {
       const FileLayer* layer = survey.layer_at(node);
       for (const Name& output : node->output()) depths_[output] = depth + (layer != nullptr ? 1 : 0);
       if (layer != nullptr) add_layer(*layer, depth);
-      if (layer == nullptr && !exporting::moves_values(*node) && !is_op(node, {"Shape", "Size"})) add_op(*node, depth);
+      if (layer == nullptr && !exporting::moves_values(*node) && !is_op(node, {"Shape", "Size"}))
+        add_op(*node, depth);
     }
   }
 

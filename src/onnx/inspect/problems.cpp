@@ -16,8 +16,8 @@ class Findings {
   void add(bool occurs, const std::string& problem, const std::string& place) {
     if (!occurs) return;
     const auto found = std::ranges::find(entries_, problem, &Entry::problem);
-    if (found == entries_.end()) entries_.push_back({problem, place, 0});
-    if (found != entries_.end()) ++found->others;
+    if (found == entries_.end()) return entries_.push_back({problem, place, 0});
+    ++found->others;
   }
 
   std::vector<std::string> lines() const {

@@ -93,11 +93,6 @@ bool rounds_alike(const std::optional<Spec>& a, const std::optional<Spec>& b) {
   return a && b ? grid(*a) == grid(*b) : !a && !b;
 }
 
-std::string escaped(const std::string& name) {
-  static const std::regex special(R"([*?[\\])");
-  return std::regex_replace(name, special, R"(\$&)");
-}
-
 class QuietScope : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
   c10::WarningUtils::WarningHandlerGuard guard_{this};
@@ -189,7 +184,8 @@ class Recovery {
     std::vector names{site.name};
     if (!spec) names.insert(names.begin(), parent_name(site.name));
     for (const std::string& name : names) {
-      for (const std::string& pattern : {std::regex_replace(escaped(name), number, "*"), escaped(name)}) {
+      for (const std::string& pattern :
+           {std::regex_replace(pattern_for_name(name), number, "*"), pattern_for_name(name)}) {
         if (too_broad_.contains(pattern)) continue;
         const bool fits = std::ranges::all_of(survey_.parts.sites, [&](const Site* other) {
           return specs_.at(other->name) == spec || !pattern_covers(pattern, *other);
@@ -198,7 +194,7 @@ class Recovery {
         too_broad_.insert(pattern);
       }
     }
-    return escaped(site.name);
+    return pattern_for_name(site.name);
   }
 
   void mend(Recipe& recipe, const std::vector<const Site*>& wrong) {

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "wrapq/core/spec.h"
+
+namespace wrapq {
+
+/// Whether the spec is a small float in groups whose scales are small floats too, as NVFP4 and MX are.
+inline bool is_block_format(const Spec& spec) {
+  const bool has_groups = spec.group_size > 0 || spec.granularity == Granularity::group;
+  return spec.fp8_scale || (spec.power_of_two && has_groups && !Format::named(spec.format).is_integer());
+}
+
+}  // namespace wrapq
