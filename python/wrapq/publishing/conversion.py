@@ -104,7 +104,7 @@ def _without_links(outline: Outline, folder: Path) -> Outline:
     model, *data = outline.files
     if not any(file.is_symlink() for file in data):
         return outline
-    copies = [folder / file.relative_to(model.parent) for file in outline.files]
+    copies = [folder / model.name, *(folder / file.relative_to(model.absolute().parent) for file in data)]
     for file, copy in zip(outline.files, copies, strict=True):
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)

@@ -83,4 +83,4 @@ def _needs_optimum(model: str, settings: Mapping[str, Any], problem: str) -> wra
     command = ["optimum-cli", "export", "onnx", "--model", model]
     if (task := task_of(settings)) is not None:
         command += ["--task", f"{task}-with-past" if generates(settings) else task]
-    return wrapq.Error(f"{problem} Run `{shlex.join(command)} exported`, and then `wrapq variants exported`.")
+    return wrapq.Error(f"{problem} Run `{shlex.join(command)} exported`, and give the folder that it writes.")

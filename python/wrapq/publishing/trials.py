@@ -3,6 +3,7 @@
 A file does not say which sizes its dynamic axes can take, so there are several guesses, to be tried in turn.
 """
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,12 +42,11 @@ class Hints:
 
     @staticmethod
     def of(home: hub.Source, settings: Mapping[str, Any]) -> "Hints":
-        try:
+        """Without a tokenizer that works, token ids are random."""
+        with contextlib.suppress(_C.Error), refusing("the tokenizer cannot encode text"):
             tokenizer = load_tokenizer(home).tokenizer
-        except _C.Error:
-            return Hints(settings, [])
-        with refusing(f"the tokenizer of '{home}' cannot encode text"):
             return Hints(settings, [ids for text in _SENTENCES if (ids := tokenizer.encode(text).ids)])
+        return Hints(settings, [])
 
 
 @dataclass(frozen=True)
