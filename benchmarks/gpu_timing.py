@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
-from timing import interleaved
+
+from wrapq.timing import interleaved
 
 Ways = Mapping[str, Callable[[], object]]
 
