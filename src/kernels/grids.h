@@ -142,6 +142,18 @@ struct Nf4Grid {
   }
 };
 
+/// A true division, as in ONNX: a product with the reciprocal rounds ties differently.
+WRAPQ_PORTABLE float divided(float x, float scale) {
+#ifdef __CUDA_ARCH__
+  // A zero, of which a ReLU leaves many, sends its whole warp down the slow path of a GPU's division.
+  // Without the last product, nvcc sees that the stand-in's quotient is unused, and divides the zero.
+  const float quotient = (x == 0 ? scale : x) / scale;
+  return x == 0 ? x * scale * quotient : quotient;
+#else
+  return x / scale;
+#endif
+}
+
 enum class Operation : uint8_t { fake_quantize, quantize, dequantize };
 
 /// One operation on one grid, as a function of an element, its scale and its zero point.
@@ -150,11 +162,10 @@ struct Arithmetic {
   Grid grid;
 
   WRAPQ_PORTABLE float operator()(float x, float scale, float zero_point) const {
-    // A true division, as in ONNX: a product with the reciprocal rounds ties differently.
     if constexpr (kOperation == Operation::fake_quantize) {
-      return grid.round(x / scale, zero_point) * scale;
+      return grid.round(divided(x, scale), zero_point) * scale;
     } else if constexpr (kOperation == Operation::quantize) {
-      return grid.encode(x / scale, zero_point);
+      return grid.encode(divided(x, scale), zero_point);
     } else {
       return grid.decode(x, zero_point) * scale;
     }
