@@ -65,13 +65,13 @@ Tensor Quantizer::operator()(const Tensor& x) {
 void Quantizer::observe(const Tensor& x) {
   if (x.numel() == 0) return;
   const Tensor values = x.detach();
-  const KnownRange known(values);
-  const Tensor& peak = known.range().high;
-  // Where it costs no wait, refuse before the observer is spoilt.
-  if (peak.is_cpu()) require_finite_peak(peak, name_);
+  KnownRange known(values);
+  // Where it costs no wait, refuse before the observer is spoilt. Elsewhere its pass finds the peak.
+  if (values.is_cpu()) require_finite_peak(known.peak(), name_);
   const std::lock_guard lock(observing_);
-  finite_ = finite_.defined() ? peak.maximum(finite_.to(peak.device())) : peak;
   observer_->observe(values);
+  const Tensor peak = known.peak();
+  finite_ = finite_.defined() ? peak.maximum(finite_.to(peak.device())) : peak;
 }
 
 void Quantizer::cover(const Tensor& values) {
