@@ -3,6 +3,8 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 
+#include "core/known_range.h"
+#include "core/ops/backend.h"
 #include "observers/checks.h"
 #include "wrapq/core/error.h"
 
@@ -17,10 +19,12 @@ void HistogramObserver::allocate(at::Device device) {
 
 void HistogramObserver::observe(const Tensor& x) {
   if (x.numel() == 0) return;
-  extremes_.observe(x);
+  const bool in_one_pass = ops::counts_with_range(x);
+  if (!in_one_pass) extremes_.observe(x);
   allocate(x.device());
   counts_ = counts_.to(x.device());
-  histogram(x.detach(), counts_);
+  if (!in_one_pass) return histogram(x.detach(), counts_);
+  extremes_.widen(KnownRange::shared(x, ops::histogram_and_range(x, counts_)));
 }
 
 TensorMap HistogramObserver::state() const {

@@ -33,7 +33,7 @@ def never_waiting() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def ops_of(work: Callable[[], object]) -> set[str]:
+def ops_of(work: Callable[[], object]) -> list[str]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
-    return {event.name for event in profile.events()}
+    return [event.name for event in profile.events()]

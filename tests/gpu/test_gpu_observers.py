@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 import torch
-from gpu_checks import FLOATS, assert_same_bits, never_waiting
-from hard_models import batches, features
+from gpu_checks import FLOATS, assert_same_bits, never_waiting, ops_of
+from hard_models import batches, features, normal
 from torch import Tensor
 
 import wrapq
@@ -40,6 +40,31 @@ def test_a_quantizer_rounds_as_on_the_cpu(options: dict[str, Any], format: str, 
     assert torch.equal(on_gpu(data[0]), expected)
     mixed = frozen(spec, (x.cuda() if index % 2 else x for index, x in enumerate(data)))
     assert_same_bits(mixed(data[0].cuda()), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("size", [1, 4099, 5_000_003])
+def test_counts_and_extremes_from_one_pass(size: int, dtype: torch.dtype) -> None:
+    x, spec = normal(size).to(dtype), wrapq.Spec("uint8", observer="percentile")
+    masked = x.masked_fill(x < 0, torch.finfo(dtype).min)
+    for values in (x, x.relu(), x * 0, x * 1e-6, x * 4096, masked, x - torch.inf):
+        for view in (slice(None), slice(size // 2, None), slice(None, None, 3)):
+            on_gpu, on_cpu = wrapq.make_observer(spec), wrapq.make_observer(spec)
+            on_gpu.observe(values.cuda()[view])
+            on_cpu.observe(values[view])
+            for name in ("counts", "low", "high"):
+                assert_same_bits(on_gpu.state()[name], on_cpu.state()[name])
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("options", EXACT, ids=str)
+def test_a_tensor_is_read_once(options: dict[str, Any], inference: bool) -> None:
+    quantizer = wrapq.Quantizer("x", wrapq.Spec(**options))
+    with torch.inference_mode(inference):
+        x = features().cuda()
+        ops = ops_of(lambda: quantizer.observe(x))
+    # A histogram's own kernel finds the extremes.
+    assert ops.count("wrapq::min_max") == (options.get("observer", "minmax") == "minmax")
 
 
 @pytest.mark.parametrize("options", CLOSE, ids=str)

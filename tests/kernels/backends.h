@@ -93,9 +93,10 @@ class OnEachBackend : public testing::TestWithParam<std::string> {
 
 /// Every granularity, with sizes that end within a vector, a tile and a group.
 inline const std::vector<Layout> kLayouts{
-    {1, 1, 1, 1},      {1, 5003, 1, 5003}, {37, 131, 37, 131}, {60, 9, 20, 9},    {7 * 1500, 1, 1500, 1},
-    {303, 1, 3, 1},    {9, 77, 1, 1},      {12, 50, 4, 1},     {21, 160, 21, 16}, {10, 301, 10, 32},
-    {12, 200, 3, 128}, {3, 2500, 3, 2500}, {5, 7, 5, 2},       {4800, 1, 16, 1},  {4, 4200, 2, 4200}};
+    {1, 1, 1, 1},           {1, 5003, 1, 5003}, {37, 131, 37, 131}, {60, 9, 20, 9},
+    {7 * 1500, 1, 1500, 1}, {303, 1, 3, 1},     {9, 77, 1, 1},      {12, 50, 4, 1},
+    {21, 160, 21, 16},      {10, 301, 10, 32},  {12, 200, 3, 128},  {3, 2500, 3, 2500},
+    {5, 7, 5, 2},           {4800, 1, 16, 1},   {4, 4200, 2, 4200}, {200 * 264, 1, 264, 1}};
 
 inline int64_t slice_at(const Layout& layout, int64_t position) {
   const int64_t groups = (layout.columns + layout.group - 1) / layout.group;

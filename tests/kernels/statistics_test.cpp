@@ -70,7 +70,7 @@ class StatisticsKernel : public OnEachBackend {
     int64_t* placed = place(counts);
     run(
         std::ssize(x), [&](int64_t begin, int64_t end) { cpu::histogram(source, placed, begin, end); },
-        [&](auto stream) { cuda::histogram(source, std::ssize(x), placed, stream); });
+        [&](auto stream) { cuda::histogram(source, std::ssize(x), placed, {}, stream); });
     EXPECT_EQ(counts, expected);
   }
 };

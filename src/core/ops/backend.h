@@ -43,6 +43,11 @@ HistogramOp infer_histogram;
 PackOp infer_pack;
 UnpackOp infer_unpack;
 
+/// Whether `histogram_and_range` takes `x`: floats on a GPU, which need nothing of the dispatcher.
+bool counts_with_range(const Tensor& x);
+/// `histogram` and `min_max` in one pass. `x` is not empty.
+Range histogram_and_range(const Tensor& x, const Tensor& counts);
+
 /// Records the gradient, if one is wanted.
 RoundingOp differentiable_fake_quantize;
 

@@ -67,6 +67,11 @@ void for_elements(int64_t size, Work work) {
             [&](int64_t /*task*/, int64_t begin, int64_t end) { work(begin, end); });
 }
 
+kernels::Bounds bounds_in(const Tensor& low, const Tensor& high, int64_t slices) {
+  return {static_cast<int32_t*>(low.mutable_data_ptr()), static_cast<int32_t*>(high.mutable_data_ptr()),
+          slices};
+}
+
 void widen_on_threads(kernels::Bounds bounds, kernels::Source x, const kernels::Layout& layout) {
   const int64_t tasks = task_count(layout.size(), kElementsPerThread);
   // Where no slice spans rows, threads that take whole rows never meet. Else each gets bounds of its own.
@@ -126,8 +131,7 @@ void launch_rounding(const kernels::Rounding& job, at::Device device) {
 
 void launch_min_max(const Tensor& x, const kernels::Layout& layout, const Tensor& low, const Tensor& high) {
   const kernels::Source source = source_of(x);
-  const kernels::Bounds bounds{static_cast<int32_t*>(low.mutable_data_ptr()),
-                               static_cast<int32_t*>(high.mutable_data_ptr()), layout.slices()};
+  const kernels::Bounds bounds = bounds_in(low, high, layout.slices());
   if (x.is_cuda())
     return on_gpu(x.device(), [&](auto stream) { cuda::min_max(bounds, source, layout, stream); });
   widen_on_threads(bounds, source, layout);
@@ -138,7 +142,7 @@ void launch_histogram(const Tensor& x, const Tensor& counts) {
   const kernels::Source source = source_of(x);
   auto* total = counts.mutable_data_ptr<int64_t>();
   if (x.is_cuda()) {
-    return on_gpu(x.device(), [&](auto stream) { cuda::histogram(source, x.numel(), total, stream); });
+    return on_gpu(x.device(), [&](auto stream) { cuda::histogram(source, x.numel(), total, {}, stream); });
   }
   const int64_t tasks = task_count(x.numel(), kElementsPerHistogram);
   // Kept from call to call, and left at zero, since fresh pages would cost more than the counting.
@@ -152,6 +156,12 @@ void launch_histogram(const Tensor& x, const Tensor& counts) {
   for (int64_t task = 1; task < tasks; ++task) {
     if (!partial[task - 1].empty()) cpu::move_counts(partial[task - 1].data(), total);
   }
+}
+
+void launch_histogram_and_range(const Tensor& x, const Tensor& counts, const Range& range) {
+  const kernels::Bounds bounds = bounds_in(range.low, range.high, 1);
+  auto* total = counts.mutable_data_ptr<int64_t>();
+  on_gpu(x.device(), [&](auto stream) { cuda::histogram(source_of(x), x.numel(), total, bounds, stream); });
 }
 
 void launch_sweep(const kernels::Sweep& job, at::Device device) {

@@ -26,7 +26,8 @@ void launch_rounding(const kernels::Rounding& job, at::Device device);
 void launch_min_max(const Tensor& x, const kernels::Layout& layout, const Tensor& low, const Tensor& high);
 void launch_histogram(const Tensor& x, const Tensor& counts);
 void launch_sweep(const kernels::Sweep& job, at::Device device);
-/// Only for a GPU.
+/// These two are only for a GPU.
+void launch_histogram_and_range(const Tensor& x, const Tensor& counts, const Range& range);
 void launch_rescaling(const kernels::Rescaling& job, at::Device device);
 void launch_pack(const Tensor& codes, const Tensor& packed, int bits);
 void launch_unpack(const Tensor& packed, const Tensor& codes, int bits);

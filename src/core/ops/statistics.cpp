@@ -1,4 +1,5 @@
 // min_max and histogram.
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
@@ -84,6 +85,21 @@ void compute_histogram(const Tensor& x, const Tensor& counts) {
   const at::AutoDispatchBelowADInplaceOrView no_gradients;
   check_histogram(x, counts);
   if (x.numel() > 0) launch_histogram(dense(x), counts);
+}
+
+bool counts_with_range(const Tensor& x) {
+  const at::ScalarType type = x.scalar_type();
+  return x.is_cuda() && (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) && !x.is_neg() &&
+         !at::isTensorSubclassLike(x);
+}
+
+Range histogram_and_range(const Tensor& x, const Tensor& counts) {
+  const at::AutoDispatchBelowADInplaceOrView no_gradients;
+  check_histogram(x, counts);
+  const auto options = x.options().dtype(at::kFloat);
+  Range range{at::empty({}, options), at::empty({}, options)};
+  launch_histogram_and_range(dense(x), counts, range);
+  return range;
 }
 
 void infer_histogram(const Tensor& x, const Tensor& counts) { check_histogram(x, counts); }

@@ -11,8 +11,8 @@ void round(const Rounding& job, void* stream);
 /// Overwrites `bounds` with float32 patterns.
 void min_max(Bounds bounds, Source x, const Layout& layout, void* stream);
 
-/// Adds to `counts`, [kBins].
-void histogram(Source x, int64_t size, int64_t* counts, void* stream);
+/// Adds to `counts`, [kBins]. If `bounds` has a slice, the same pass fills it as `min_max` would.
+void histogram(Source x, int64_t size, int64_t* counts, Bounds bounds, void* stream);
 
 /// How many floats `sweep` needs to work in.
 inline int64_t sweep_room(const Sweep& job) { return (job.columns + 1) * job.candidates * job.outputs; }

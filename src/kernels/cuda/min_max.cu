@@ -1,21 +1,13 @@
 #include "kernels/cuda/divisor.cuh"
+#include "kernels/cuda/extremes.cuh"
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/threads.cuh"
-#include "kernels/statistics.h"
 
 namespace wrapq::kernels::cuda {
 namespace {
 
-constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 constexpr int64_t kElementsInThread = 4 * kPackSize;
 /// Longer runs are cut into pieces, unless there are runs enough to fill the GPU.
 constexpr int64_t kPieceSize = 4096;
-
-/// Bounds only widen, so even a stale reading of them, `seen`, tells when an atomic is needless.
-__device__ void publish(Bounds bounds, int64_t slice, Extremes extremes, Extremes seen) {
-  if (extremes.low < seen.low) atomicMin(bounds.low + slice, extremes.low);
-  if (extremes.high > seen.high) atomicMax(bounds.high + slice, extremes.high);
-}
 
 __device__ Extremes extremes_at(Bounds bounds, int64_t slice) {
   return {bounds.low[slice], bounds.high[slice]};
@@ -24,26 +16,6 @@ __device__ Extremes extremes_at(Bounds bounds, int64_t slice) {
 __device__ void overwrite(Bounds bounds, int64_t slice, Extremes extremes) {
   bounds.low[slice] = extremes.low;
   bounds.high[slice] = extremes.high;
-}
-
-__device__ float least_or_nan(float a, float b) {
-  float least;
-  asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(a), "f"(b));
-  return least;
-}
-
-/// Keys cost more than a load, so only a pack's two extremes get them, unless it holds a mask value or NaN.
-__device__ void add_pack(Extremes& extremes, const Pack<float>& pack, float ceiling) {
-  float low = pack.values[0];
-  float high = low;
-  WRAPQ_UNROLL
-  for (int i = 1; i < kPackSize; ++i) {
-    low = least_or_nan(low, pack.values[i]);
-    high = fmaxf(high, pack.values[i]);
-  }
-  if (low > ceiling) return extremes.merge({key_of(low), key_of(high)});
-  WRAPQ_UNROLL
-  for (const float value : pack.values) extremes.add(value, ceiling);
 }
 
 /// A run is the neighbouring elements of one slice. A team of a warp's threads takes a piece of a run.
@@ -87,39 +59,65 @@ __global__ void widen_runs(Bounds bounds, const T* x, float ceiling, Runs runs) 
     const int64_t first = column + team % runs.pieces * runs.piece_size;
     const int64_t end = at_most(at_most(first + runs.piece_size, column + runs.length), runs.columns);
     for_each_pack(x + row, first + member * kPackSize, end, team_size * kPackSize, kPackSize,
-                  [&](const Pack<float>& pack, int) { add_pack(extremes, pack, ceiling); });
+                  [&](const Pack<float>& pack, int) { add_pack(extremes, pack, Span(pack), ceiling); });
   }
-  for (int distance = team_size / 2; distance > 0; distance /= 2) {
-    extremes.merge({__shfl_xor_sync(kWholeWarp, extremes.low, distance),
-                    __shfl_xor_sync(kWholeWarp, extremes.high, distance)});
-  }
+  merge_in_team(extremes, team_size);
   if (member != 0 || run >= runs.count) return;
   if (runs.are_slices) return overwrite(bounds, run, extremes.finished(ceiling));
-  const int64_t slice = run % runs.slices;
-  publish(bounds, slice, extremes, extremes_at(bounds, slice));
+  publish(bounds, run % runs.slices, extremes);
 }
 
-/// For [rows, bounds.count] with a slice a column. A thread takes a pack of columns in every `bands`-th row.
+/// For [rows, bounds.count] with a slice a column. A block takes `width` packs of columns, at most a warp's,
+/// and its threads share out the rows of a band. Its bounds meet in shared memory, which spares atomics.
+struct Tiles {
+  Tiles(int64_t rows, int64_t columns)
+      : width(static_cast<int>(at_most<int64_t>(divide_up(columns, kPackSize), kWarpSize))),
+        height(kBlockSize / width),
+        across(divide_up(columns, width * kPackSize)),
+        bands(at_most(divide_up(rows, kFewestRows * height),
+                      divide_up(kLoopingThreads / kBlockSize, across))) {}
+
+  static constexpr int64_t kFewestRows = 8;
+  int width;
+  int height;
+  int64_t across;
+  int64_t bands;
+};
+
 template <class T>
-__global__ void widen_columns(Bounds bounds, const T* x, float ceiling, int64_t size, int64_t bands) {
-  const int64_t packs = divide_up(bounds.count, kPackSize);
-  const int64_t band = thread_number() / packs;
-  if (band >= bands) return;
-  const int64_t column = thread_number() % packs * kPackSize;
-  const int count = pack_count(column, bounds.count);
+__global__ void widen_columns(Bounds bounds, const T* x, float ceiling, int64_t size, Tiles tiles) {
+  static_assert(kWarpSize * kPackSize == kBlockSize, "a thread publishes a column");
+  // Padded, so that a warp reaches different banks both by pack and by column.
+  __shared__ int32_t low[kPackSize][kWarpSize + 4];
+  __shared__ int32_t high[kPackSize][kWarpSize + 4];
+  const int own = static_cast<int>(threadIdx.x);
+  int32_t& own_low = low[own % kPackSize][own / kPackSize];
+  int32_t& own_high = high[own % kPackSize][own / kPackSize];
   Extremes extremes[kPackSize];
-  for_each_pack(x, band * bounds.count + column, size, bands * bounds.count, count,
-                [&](const Pack<float>& pack, int) {
-                  WRAPQ_UNROLL
-                  for (int i = 0; i < kPackSize; ++i) extremes[i].add(pack.values[i], ceiling);
-                });
-  // Read at once, since a read behind each atomic would wait for memory sixteen times.
-  const Pack<int32_t> low = load_pack(bounds.low + column, count);
-  const Pack<int32_t> high = load_pack(bounds.high + column, count);
-  WRAPQ_UNROLL
-  for (int i = 0; i < kPackSize; ++i) {
-    if (i < count) publish(bounds, column + i, extremes[i], {low.values[i], high.values[i]});
+  own_low = extremes[0].low;
+  own_high = extremes[0].high;
+  __syncthreads();
+
+  const int64_t first_column = blockIdx.x % tiles.across * tiles.width * kPackSize;
+  const int64_t row = blockIdx.x / tiles.across * tiles.height + own / tiles.width;
+  const int place = own % tiles.width;
+  const int64_t column = first_column + place * kPackSize;
+  const int count = pack_count(column, bounds.count);
+  if (count > 0 && own / tiles.width < tiles.height) {
+    for_each_pack(x, row * bounds.count + column, size, tiles.bands * tiles.height * bounds.count, count,
+                  [&](const Pack<float>& pack, int) {
+                    WRAPQ_UNROLL
+                    for (int i = 0; i < kPackSize; ++i) extremes[i].add(pack.values[i], ceiling);
+                  });
+    WRAPQ_UNROLL
+    for (int i = 0; i < kPackSize; ++i) {
+      atomicMin(&low[i][place], extremes[i].low);
+      atomicMax(&high[i][place], extremes[i].high);
+    }
   }
+  __syncthreads();
+  if (own < tiles.width * kPackSize && first_column + own < bounds.count)
+    publish(bounds, first_column + own, {own_low, own_high});
 }
 
 __global__ void clear_bounds(Bounds bounds) {
@@ -135,20 +133,24 @@ template <class T>
 void find_bounds(Bounds bounds, const T* x, float ceiling, const Layout& layout, void* stream) {
   const int64_t size = layout.size();
   const Runs runs(bounds.count == 1 ? Layout{1, size, 1, size} : layout);
-  if (!runs.are_slices) launch(clear_bounds, bounds.count, stream, bounds);
+  if (!runs.are_slices) clear(bounds, stream);
   if (runs.length > 1 || runs.are_slices) {
     launch(widen_runs<T>, runs.threads(), stream, bounds, x, ceiling, runs);
   } else {
-    constexpr int64_t kFewestRows = 16;
-    const int64_t packs = divide_up(bounds.count, kPackSize);
-    const int64_t bands =
-        at_most(divide_up(size / bounds.count, kFewestRows), divide_up(kLoopingThreads, packs));
-    launch(widen_columns<T>, bands * packs, stream, bounds, x, ceiling, size, bands);
+    const Tiles tiles(size / bounds.count, bounds.count);
+    launch(widen_columns<T>, tiles.bands * tiles.across * kBlockSize, stream, bounds, x, ceiling, size,
+           tiles);
   }
-  if (!runs.are_slices) launch(finish_bounds, bounds.count, stream, bounds, ceiling);
+  if (!runs.are_slices) finish(bounds, ceiling, stream);
 }
 
 }  // namespace
+
+void clear(Bounds bounds, void* stream) { launch(clear_bounds, bounds.count, stream, bounds); }
+
+void finish(Bounds bounds, float ceiling, void* stream) {
+  launch(finish_bounds, bounds.count, stream, bounds, ceiling);
+}
 
 void min_max(Bounds bounds, Source x, const Layout& layout, void* stream) {
   with_floats(x, [&](const auto* data) { find_bounds(bounds, data, mask_ceiling(x.type), layout, stream); });

@@ -107,8 +107,6 @@ __device__ __forceinline__ void store(const Pack<float>& pack, Destination to, i
 
 __device__ __forceinline__ int64_t thread_number() { return int64_t{blockIdx.x} * kBlockSize + threadIdx.x; }
 
-__device__ __forceinline__ int64_t thread_count() { return int64_t{gridDim.x} * kBlockSize; }
-
 /// How many of `size` elements the pack at `start` holds; none past the end.
 __device__ __forceinline__ int pack_count(int64_t start, int64_t size) {
   return static_cast<int>(at_least<int64_t>(at_most<int64_t>(size - start, kPackSize), 0));
@@ -144,15 +142,27 @@ void with_floats(Source source, Use use) {
   return use(static_cast<const float*>(source.data));
 }
 
+inline void check_started(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  throw std::runtime_error(std::string("wrapq's CUDA kernel did not start: ") + cudaGetErrorString(error) +
+                           ". Check the driver, and that CMAKE_CUDA_ARCHITECTURES covers this GPU.");
+}
+
+/// Of the current device.
+inline int64_t multiprocessors() {
+  int device = 0;
+  int count = 0;
+  check_started(cudaGetDevice(&device));
+  check_started(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
 /// Queues `kernel` on at least `threads` threads, in whole blocks.
-template <class... Parameters, class... Arguments>
+template <int kThreadsInBlock = kBlockSize, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t threads, void* stream, Arguments... arguments) {
-  const auto blocks = static_cast<unsigned>(divide_up(threads, kBlockSize));
-  kernel<<<blocks, kBlockSize, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
-  if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
-    throw std::runtime_error(std::string("wrapq's CUDA kernel did not start: ") + cudaGetErrorString(error) +
-                             ". Check the driver, and that CMAKE_CUDA_ARCHITECTURES covers this GPU.");
-  }
+  const auto blocks = static_cast<unsigned>(divide_up(threads, kThreadsInBlock));
+  kernel<<<blocks, kThreadsInBlock, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  check_started(cudaGetLastError());
 }
 
 }  // namespace wrapq::kernels::cuda
