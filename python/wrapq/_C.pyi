@@ -22,14 +22,18 @@ __all__: list[str] = [
     "Conditioning",
     "ConvOptions",
     "DecoderModel",
+    "Difference",
     "EntropyObserver",
     "Error",
+    "FileDiff",
     "Format",
     "Group",
     "GroupFit",
     "HistogramObserver",
+    "Inspection",
     "KvCache",
     "Layer",
+    "Metric",
     "MinMaxObserver",
     "Model",
     "ModelFit",
@@ -38,6 +42,10 @@ __all__: list[str] = [
     "MovingAverageObserver",
     "MseObserver",
     "Observer",
+    "ObserverFit",
+    "OnnxModel",
+    "OnnxNode",
+    "OnnxValue",
     "ParameterLinks",
     "Peers",
     "PercentileObserver",
@@ -48,60 +56,93 @@ __all__: list[str] = [
     "QuantConv",
     "QuantDecoderLayer",
     "QuantEmbedding",
+    "QuantIdentity",
     "QuantLayerNorm",
     "QuantLinear",
     "QuantMlp",
     "QuantRMSNorm",
     "QuantRotaryEmbedding",
     "QuantTextModel",
+    "QuantizedNode",
+    "QuantizedTensor",
     "Quantizer",
     "Range",
     "Recipe",
+    "RecoveredRecipe",
     "RopeConfig",
     "Safetensors",
     "SamplingOptions",
+    "ScaleDifference",
     "Scaling",
+    "Score",
+    "SearchResult",
     "Site",
     "Spec",
     "Step",
     "StepNote",
+    "Study",
+    "StudyOptions",
+    "Subject",
     "Target",
     "TensorError",
+    "TensorRecord",
     "TextConfig",
     "TextOutputs",
+    "Trial",
+    "VariantOptions",
+    "Variants",
     "Verdict",
     "Wrapper",
     "apply_rope",
     "apply_transform",
+    "begin_training",
     "calibrate",
     "check_exportable",
     "compare",
     "convert",
     "dequantize_tensor",
+    "diff",
+    "end_training",
     "export_onnx",
+    "export_outline",
     "fake_quantize",
+    "fold_batch_norm",
     "histogram",
+    "inspect",
     "load",
     "make_observer",
+    "merge_inputs",
+    "merge_output",
     "min_max",
     "needs_data",
     "pack_codes",
     "prepare",
     "quantize_tensor",
+    "quantized_nodes",
+    "quantizer_table",
+    "quantizer_table_html",
     "quantizers",
     "read_pretrained_weights",
     "read_safetensors",
     "read_text",
     "real_tokens",
+    "recover_recipe",
     "register_observer",
     "register_step",
+    "restore",
     "sample_text",
     "save",
     "scaling_for",
+    "search",
+    "sensitivity",
     "slice_range",
+    "snapshot",
     "step_notes",
+    "study",
     "summarize_steps",
     "unpack_codes",
+    "variant_recipe",
+    "variant_suffixes",
     "verdict",
     "write_safetensors",
 ]
@@ -146,9 +187,12 @@ class Spec:
 
     __hash__: typing.ClassVar[None]  # type: ignore[assignment]
     dynamic: bool
+    float16_scale: bool
     format: str
+    fp8_scale: bool
     granularity: str | None
     power_of_two: bool
+    searched: bool
     symmetric: bool | None
     def __copy__(self) -> Spec: ...
     def __deepcopy__(self, memo: typing.Any) -> Spec: ...
@@ -166,6 +210,9 @@ class Spec:
         observer: str | type = "minmax",
         observer_options: collections.abc.Mapping[str, typing.SupportsFloat | typing.SupportsIndex]
         | None = None,
+        float16_scale: bool = False,
+        searched: bool = False,
+        fp8_scale: bool = False,
     ) -> None: ...
     def __repr__(self) -> str: ...
     def describe(self) -> str: ...
@@ -216,6 +263,8 @@ class Recipe:
     """
 
     __hash__: typing.ClassVar[None]  # type: ignore[assignment]
+    float16: bool
+    optional_steps: bool
     placement: str
     preset: str
     @staticmethod
@@ -225,10 +274,11 @@ class Recipe:
     def __copy__(self) -> Recipe: ...
     def __deepcopy__(self, memo: typing.Any) -> Recipe: ...
     def __eq__(self, arg0: typing.Any) -> bool: ...
+    def __getstate__(self, /) -> str: ...
     def __init__(
         self,
         preset: str = "w8a8",
-        target: str = "onnxruntime",
+        target: str | None = None,
         *,
         placement: str | None = None,
         weights: Spec | str | types.EllipsisType | None = ...,
@@ -237,12 +287,19 @@ class Recipe:
         activations: Spec | str | types.EllipsisType | None = ...,
         kv_cache: Spec | str | types.EllipsisType | None = ...,
         steps: collections.abc.Sequence[str | type] | None = None,
-        skip: collections.abc.Sequence[str] | None = None,
-        overrides: dict[str, Spec | str] | None = None,
+        skip: collections.abc.Sequence[str | type] | None = None,
+        overrides: dict[str | type, Spec | str] | None = None,
+        step_samples: typing.SupportsInt | typing.SupportsIndex = 256,
+        float16: bool | None = None,
     ) -> None: ...
     def __repr__(self) -> str: ...
+    def __setstate__(self, arg0: str) -> None: ...
     def to_json(self) -> str: ...
     def validate(self) -> None: ...
+    @property
+    def accuracy_level(self) -> int: ...
+    @accuracy_level.setter
+    def accuracy_level(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
     @property
     def activations(self) -> Spec | None: ...
     @activations.setter
@@ -258,11 +315,19 @@ class Recipe:
     @property
     def overrides(self) -> dict[str, Spec]: ...
     @overrides.setter
-    def overrides(self, arg1: dict[str, Spec | str]) -> None: ...
+    def overrides(self, arg1: dict[str | type, Spec | str]) -> None: ...
     @property
     def skip(self) -> list[str]: ...
     @skip.setter
-    def skip(self, arg0: collections.abc.Sequence[str]) -> None: ...
+    def skip(self, arg1: collections.abc.Sequence[str | type]) -> None: ...
+    @property
+    def skip_ops(self) -> list[str]: ...
+    @skip_ops.setter
+    def skip_ops(self, arg0: collections.abc.Sequence[str]) -> None: ...
+    @property
+    def step_samples(self) -> int: ...
+    @step_samples.setter
+    def step_samples(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
     @property
     def steps(self) -> list[str]: ...
     @steps.setter
@@ -398,6 +463,13 @@ class Quantizer:
     @property
     def has_data(self) -> bool: ...
     @property
+    def log_gain(self) -> torch.Tensor | None:
+        """
+        While the scale is learned, the logarithm of its factor.
+        """
+    @log_gain.setter
+    def log_gain(self, arg1: torch.Tensor) -> None: ...
+    @property
     def name(self) -> str: ...
     @property
     def observer(self) -> Observer: ...
@@ -429,6 +501,17 @@ class Site:
 
     quantizer: Quantizer | None
     @property
+    def clip(self) -> tuple[float, float] | None:
+        """
+        The bounds that the model clips the tensor to next.
+        """
+    @clip.setter
+    def clip(
+        self,
+        arg0: tuple[typing.SupportsFloat | typing.SupportsIndex, typing.SupportsFloat | typing.SupportsIndex]
+        | None,
+    ) -> None: ...
+    @property
     def name(self) -> str: ...
     @property
     def overridden(self) -> bool:
@@ -449,6 +532,9 @@ class Layer:
 
     bias_correction: torch.Tensor | None
     bias_offset: torch.Tensor | None
+    follows_gain: bool
+    follows_shift: bool
+    is_read_directly: bool
     def can_divide_outputs(self) -> bool: ...
     def corrected_bias(self) -> torch.Tensor | None: ...
     def divide_outputs(self, factor: torch.Tensor) -> None: ...
@@ -463,6 +549,8 @@ class Layer:
         """
     @property
     def bias(self) -> torch.Tensor | None: ...
+    @property
+    def folded_norm(self) -> str: ...
     @property
     def input_site(self) -> Site: ...
     @property
@@ -492,6 +580,12 @@ class Wrapper:
     """
     def inner_wrappers(self) -> list[tuple[str, Wrapper]]: ...
     def own_parameters(self) -> list[tuple[str, torch.Tensor]]: ...
+    def site_name(self, own: str) -> str | None:
+        """
+        The whole name of one of its own sites.
+        """
+    @property
+    def layer(self) -> Layer | None: ...
     @property
     def prepared(self) -> bool: ...
 
@@ -515,10 +609,25 @@ class ConvOptions:
         same_padding: bool,
         padding_mode: str,
     ) -> None: ...
+    @property
+    def dilation(self) -> list[int]: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def output_padding(self) -> list[int]: ...
+    @property
+    def padding(self) -> list[int]: ...
+    @property
+    def padding_mode(self) -> str: ...
+    @property
+    def stride(self) -> list[int]: ...
+    @property
+    def transposed(self) -> bool: ...
 
 class QuantLinear(Wrapper):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None: ...
     def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+    def mark_as_head(self) -> None: ...
 
 class QuantEmbedding(Wrapper):
     def __init__(
@@ -529,6 +638,10 @@ class QuantEmbedding(Wrapper):
 class QuantConv(Wrapper):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, options: ConvOptions) -> None: ...
     def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+    @property
+    def options(self) -> ConvOptions: ...
+    @property
+    def outer_padding(self) -> list[int]: ...
 
 class QuantLayerNorm(Wrapper):
     def __init__(
@@ -548,6 +661,10 @@ class QuantRMSNorm(Wrapper):
 
 class QuantActivation(Wrapper):
     def __init__(self, function: str) -> None: ...
+    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+class QuantIdentity(Wrapper):
+    def __init__(self, role: str) -> None: ...
     def forward(self, x: torch.Tensor) -> torch.Tensor: ...
 
 class RopeConfig:
@@ -585,6 +702,8 @@ class TextConfig:
     tied_head: bool
     @staticmethod
     def from_json(text: str) -> TextConfig: ...
+    def __getstate__(self, /) -> tuple: ...
+    def __setstate__(self, arg0: tuple) -> None: ...
     @property
     def activation(self) -> str: ...
     @property
@@ -760,6 +879,10 @@ class Model:
     def converted(self) -> bool: ...
     @property
     def recipe(self) -> Recipe | None: ...
+    @property
+    def stepped(self) -> bool: ...
+    @property
+    def training(self) -> bool: ...
 
 class ModuleModel(Model):
     """
@@ -770,6 +893,9 @@ class ModuleModel(Model):
         roots: collections.abc.Sequence[tuple[str, Wrapper]],
         forward: collections.abc.Callable[[Batch], collections.abc.Sequence[torch.Tensor]],
         bare_layers: collections.abc.Sequence[str],
+    ) -> None: ...
+    def add_channel_space(
+        self, writers: collections.abc.Sequence[Layer], readers: collections.abc.Sequence[Layer]
     ) -> None: ...
 
 class SamplingOptions:
@@ -878,7 +1004,7 @@ class Moments:
 
 class Group:
     """
-    The Linear layers that read one tensor.
+    The Linear layers that read one tensor, or one convolution.
     """
     def tie(self, values: torch.Tensor) -> torch.Tensor:
         """
@@ -1059,7 +1185,43 @@ class Verdict:
     """
     How much of a model its quantization has kept.
     """
+    def __getstate__(
+        self, /
+    ) -> tuple[
+        int,
+        int,
+        float,
+        float,
+        int,
+        tuple[float, float, int, tuple[float, float, float] | None] | None,
+        list[tuple[str, str, float]],
+        int,
+    ]: ...
     def __repr__(self) -> str: ...
+    def __setstate__(
+        self,
+        arg0: tuple[
+            typing.SupportsInt | typing.SupportsIndex,
+            typing.SupportsInt | typing.SupportsIndex,
+            typing.SupportsFloat | typing.SupportsIndex,
+            typing.SupportsFloat | typing.SupportsIndex,
+            typing.SupportsInt | typing.SupportsIndex,
+            tuple[
+                typing.SupportsFloat | typing.SupportsIndex,
+                typing.SupportsFloat | typing.SupportsIndex,
+                typing.SupportsInt | typing.SupportsIndex,
+                tuple[
+                    typing.SupportsFloat | typing.SupportsIndex,
+                    typing.SupportsFloat | typing.SupportsIndex,
+                    typing.SupportsFloat | typing.SupportsIndex,
+                ]
+                | None,
+            ]
+            | None,
+            collections.abc.Sequence[tuple[str, str, typing.SupportsFloat | typing.SupportsIndex]],
+            typing.SupportsInt | typing.SupportsIndex,
+        ],
+    ) -> None: ...
     def to_json(self) -> str: ...
     def to_string(self) -> str: ...
     @property
@@ -1081,6 +1243,8 @@ class Verdict:
     @property
     def sqnr_db(self) -> float: ...
     @property
+    def tensors(self) -> list[TensorError]: ...
+    @property
     def tokens(self) -> int | None: ...
     @property
     def top1_agreement(self) -> float | None: ...
@@ -1101,8 +1265,405 @@ class Safetensors:
     @property
     def tensors(self) -> dict[str, torch.Tensor]: ...
 
+class OnnxValue:
+    """
+    An input or an output of an ONNX model.
+    """
+    @property
+    def dtype(self) -> torch.dtype | None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> list[int | str] | None: ...
+
+class OnnxNode:
+    """
+    A node that has a weight or a quantizer.
+    """
+    @property
+    def float_reason(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def op_type(self) -> str: ...
+    @property
+    def quantizers(self) -> list[str]: ...
+
+class OnnxModel(Model):
+    """
+    An ONNX file as a Model.
+    """
+    def __init__(
+        self,
+        path: os.PathLike | str | bytes,
+        open: collections.abc.Callable[
+            [bytes, dict[str, torch.Tensor], bool],
+            collections.abc.Callable[
+                [dict[str, torch.Tensor], list[str]], collections.abc.Sequence[torch.Tensor]
+            ],
+        ],
+    ) -> None: ...
+    def float_copy(self) -> OnnxModel: ...
+    def forward(self, batch: Batch) -> list[tuple[str, torch.Tensor]]: ...
+    def nodes(self) -> list[OnnxNode]: ...
+    @property
+    def files(self) -> list[pathlib.Path]: ...
+    @property
+    def inputs(self) -> list[OnnxValue]: ...
+    @property
+    def outputs(self) -> list[OnnxValue]: ...
+
+class QuantizedNode:
+    """
+    A node that reads a dequantized tensor.
+    """
+    @property
+    def activation(self) -> str: ...
+    @property
+    def bias(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def op_type(self) -> str: ...
+    @property
+    def weights(self) -> str: ...
+
+class QuantizedTensor:
+    """
+    One tensor that a file rounds.
+    """
+    @property
+    def dynamic(self) -> bool: ...
+    @property
+    def granularity(self) -> str: ...
+    @property
+    def group_size(self) -> int: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def scale(self) -> torch.Tensor | None: ...
+    @property
+    def symmetric(self) -> bool: ...
+    @property
+    def type(self) -> str: ...
+
+class Inspection:
+    """
+    How an ONNX file is quantized.
+    """
+    def __repr__(self) -> str: ...
+    def to_json(self) -> str: ...
+    def to_string(self) -> str: ...
+    @property
+    def dequantize_nodes(self) -> int: ...
+    @property
+    def float_layers(self) -> list[str]: ...
+    @property
+    def groups(self) -> dict[str, int]: ...
+    @property
+    def metadata(self) -> dict[str, str]: ...
+    @property
+    def opset(self) -> int: ...
+    @property
+    def problems(self) -> dict[str, list[str]]: ...
+    @property
+    def producer(self) -> str: ...
+    @property
+    def quantize_nodes(self) -> int: ...
+    @property
+    def recipe(self) -> Recipe | None: ...
+    @property
+    def summary(self) -> str: ...
+    @property
+    def tensors(self) -> list[QuantizedTensor]: ...
+
+class Difference:
+    """
+    One place that two files round differently.
+    """
+    @property
+    def first(self) -> str: ...
+    @property
+    def place(self) -> str: ...
+    @property
+    def second(self) -> str: ...
+
+class ScaleDifference:
+    """
+    The second file's scale over the first's.
+    """
+    @property
+    def place(self) -> str: ...
+    @property
+    def ratio(self) -> float: ...
+
+class FileDiff:
+    """
+    What differs between two quantized files of one network.
+    """
+    def __repr__(self) -> str: ...
+    def to_json(self) -> str: ...
+    def to_string(self) -> str: ...
+    @property
+    def forms(self) -> list[Difference]: ...
+    @property
+    def layout(self) -> list[Difference]: ...
+    @property
+    def matched(self) -> int: ...
+    @property
+    def same_layout(self) -> bool: ...
+    @property
+    def scales(self) -> list[ScaleDifference]: ...
+
+class ObserverFit:
+    """
+    How well an observer explains a file's scales.
+    """
+    @property
+    def error(self) -> float: ...
+    @property
+    def observer(self) -> str: ...
+    @property
+    def options(self) -> dict[str, float]: ...
+
+class RecoveredRecipe:
+    """
+    The recipe that gives a file's layout.
+    """
+    def __repr__(self) -> str: ...
+    def to_json(self) -> str: ...
+    def to_string(self) -> str: ...
+    @property
+    def observers(self) -> list[ObserverFit]: ...
+    @property
+    def recipe(self) -> Recipe: ...
+    @property
+    def unreproduced(self) -> list[str]: ...
+
+class VariantOptions:
+    """
+    The settings of Transformers.js's own script.
+    """
+
+    per_channel: bool
+    reduce_range: bool
+    symmetric: bool
+    def __init__(
+        self,
+        *,
+        per_channel: bool = True,
+        reduce_range: bool = False,
+        block_size: typing.SupportsInt | typing.SupportsIndex | None = None,
+        symmetric: bool = True,
+        accuracy_level: typing.SupportsInt | typing.SupportsIndex = 0,
+        quant_type: typing.SupportsInt | typing.SupportsIndex = 1,
+        op_block_list: collections.abc.Sequence[str] = [],
+    ) -> None: ...
+    @property
+    def accuracy_level(self) -> int: ...
+    @accuracy_level.setter
+    def accuracy_level(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
+    @property
+    def block_size(self) -> int | None: ...
+    @block_size.setter
+    def block_size(self, arg0: typing.SupportsInt | typing.SupportsIndex | None) -> None: ...
+    @property
+    def op_block_list(self) -> list[str]: ...
+    @op_block_list.setter
+    def op_block_list(self, arg0: collections.abc.Sequence[str]) -> None: ...
+    @property
+    def quant_type(self) -> int: ...
+    @quant_type.setter
+    def quant_type(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
+
+class Variants:
+    """
+    Writes a float model in any of the modes.
+    """
+    def __init__(
+        self, model: OnnxModel, options: VariantOptions, calibration: collections.abc.Sequence[Batch]
+    ) -> None: ...
+    def write(
+        self,
+        mode: str,
+        path: os.PathLike | str | bytes,
+        max_file_bytes: typing.SupportsInt | typing.SupportsIndex | None,
+        progress: collections.abc.Callable[[str, int, int], None] | None,
+    ) -> tuple[list[pathlib.Path], int, int]: ...
+
+class Score:
+    """
+    A metric's figure, with its 95% interval.
+    """
+    @property
+    def high(self) -> float: ...
+    @property
+    def loss(self) -> float: ...
+    @property
+    def low(self) -> float: ...
+    @property
+    def margin(self) -> float: ...
+    @property
+    def metric(self) -> str: ...
+    @property
+    def value(self) -> float: ...
+
+class Trial:
+    """
+    The model with some of its quantizers on.
+    """
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def is_neutral(self) -> bool: ...
+    @property
+    def metric(self) -> float: ...
+    @property
+    def milliseconds(self) -> float: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def quantizers(self) -> list[str]: ...
+    @property
+    def samples(self) -> int: ...
+    @property
+    def scores(self) -> list[Score]: ...
+    @property
+    def sqnr_db(self) -> float: ...
+    @property
+    def time_share(self) -> float: ...
+
+class TensorRecord:
+    """
+    One rounded tensor in a study.
+    """
+    @property
+    def format(self) -> str: ...
+    @property
+    def high(self) -> float: ...
+    @property
+    def histogram(self) -> list[int]: ...
+    @property
+    def low(self) -> float: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def part(self) -> str: ...
+    @property
+    def sqnr_db(self) -> float: ...
+
+class Study:
+    """
+    Whether a recipe is worth shipping, and on which parts of the model.
+    """
+    def __repr__(self) -> str: ...
+    def _repr_markdown_(self) -> str: ...
+    def to_html(self) -> str: ...
+    def to_json(self) -> str: ...
+    def to_markdown(self) -> str: ...
+    @property
+    def everything(self) -> Trial: ...
+    @property
+    def float16(self) -> Trial: ...
+    @property
+    def float32(self) -> Trial: ...
+    @property
+    def most_speedup(self) -> float: ...
+    @property
+    def neutral(self) -> Trial | None: ...
+    @property
+    def not_measured(self) -> list[str]: ...
+    @property
+    def parts(self) -> list[Trial]: ...
+    @property
+    def reason(self) -> str: ...
+    @property
+    def recipe(self) -> Recipe: ...
+    @property
+    def tensors(self) -> list[TensorRecord]: ...
+    @property
+    def time_by_op(self) -> list[tuple[str, float]]: ...
+    @property
+    def verdict(self) -> str: ...
+
+class SearchResult:
+    """
+    A mix of precisions, and how it did on data kept aside.
+    """
+    def __repr__(self) -> str: ...
+    @property
+    def checked(self) -> Trial: ...
+    @property
+    def meets_goal(self) -> bool: ...
+    @property
+    def raised(self) -> list[tuple[str, str]]: ...
+    @property
+    def recipe(self) -> Recipe: ...
+
+class Metric:
+    """
+    A measure of a model's float outputs on one sample.
+    """
+    @typing.overload
+    def __init__(self, name: str) -> None: ...
+    @typing.overload
+    def __init__(
+        self,
+        name: str,
+        score: collections.abc.Callable[
+            [list[torch.Tensor], list[torch.Tensor], Batch], typing.SupportsFloat | typing.SupportsIndex
+        ],
+        higher_is_better: bool = True,
+        tolerance: typing.SupportsFloat | typing.SupportsIndex = 0.01,
+    ) -> None: ...
+    @property
+    def name(self) -> str: ...
+
+class Subject:
+    """
+    A model that can be quantized again and again.
+    """
+    def __init__(
+        self,
+        quantize: collections.abc.Callable[
+            [Recipe],
+            tuple[
+                typing.Any,
+                collections.abc.Sequence[Batch],
+                collections.abc.Callable[[pathlib.Path], None] | None,
+            ],
+        ],
+        open: collections.abc.Callable[
+            [bytes, dict[str, torch.Tensor], bool],
+            collections.abc.Callable[
+                [dict[str, torch.Tensor], list[str]], collections.abc.Sequence[torch.Tensor]
+            ],
+        ]
+        | None,
+        profile: collections.abc.Callable[
+            [bytes, dict[str, torch.Tensor], dict[str, torch.Tensor]],
+            collections.abc.Sequence[tuple[str, str, typing.SupportsFloat | typing.SupportsIndex]],
+        ]
+        | None,
+    ) -> None: ...
+
+class StudyOptions:
+    def __init__(
+        self,
+        parts: collections.abc.Sequence[tuple[str, str]],
+        single_quantizers: bool,
+        metrics: collections.abc.Sequence[Metric],
+        max_loss: typing.SupportsFloat | typing.SupportsIndex | None,
+        least_speedup: typing.SupportsFloat | typing.SupportsIndex | None,
+        max_size: typing.SupportsFloat | typing.SupportsIndex | None,
+        progress: collections.abc.Callable[[str, int, int], None] | None,
+    ) -> None: ...
+
 def apply_rope(x: torch.Tensor, tables: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor: ...
 def apply_transform(transform: collections.abc.Sequence[ChannelOp], x: torch.Tensor) -> torch.Tensor: ...
+def begin_training(model: Model, learn_scales: bool) -> list[torch.Tensor]: ...
 def calibrate(
     model: Model,
     data: collections.abc.Callable[[], Batch | None] | None,
@@ -1127,6 +1688,8 @@ def dequantize_tensor(
     The values that the codes stand for.
     """
 
+def diff(first: os.PathLike | str | bytes, second: os.PathLike | str | bytes) -> FileDiff: ...
+def end_training(model: Model) -> None: ...
 def export_onnx(
     model: Model,
     path: os.PathLike | str | bytes,
@@ -1134,7 +1697,14 @@ def export_onnx(
     length: typing.SupportsInt | typing.SupportsIndex | None,
     max_file_bytes: typing.SupportsInt | typing.SupportsIndex | None,
     progress: collections.abc.Callable[[str, int, int], None] | None,
-) -> tuple[list[pathlib.Path], int]: ...
+) -> tuple[list[pathlib.Path], int, int]: ...
+def export_outline(
+    model: Model,
+    outline: os.PathLike | str | bytes,
+    path: os.PathLike | str | bytes,
+    max_file_bytes: typing.SupportsInt | typing.SupportsIndex | None,
+    progress: collections.abc.Callable[[str, int, int], None] | None,
+) -> tuple[list[pathlib.Path], int, int]: ...
 @typing.overload
 def fake_quantize(
     x: torch.Tensor,
@@ -1150,11 +1720,23 @@ def fake_quantize(
 
 @typing.overload
 def fake_quantize(x: torch.Tensor, spec: Spec, scaling: Scaling) -> torch.Tensor: ...
+def fold_batch_norm(
+    layer: Layer,
+    name: str,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    gain: torch.Tensor | None,
+    shift: torch.Tensor | None,
+    epsilon: typing.SupportsFloat | typing.SupportsIndex,
+) -> None: ...
 def histogram(x: torch.Tensor, counts: torch.Tensor) -> None: ...
+def inspect(path: os.PathLike | str | bytes) -> Inspection: ...
 def load(
     folder: os.PathLike | str | bytes, model: Model, floats: collections.abc.Mapping[str, torch.Tensor]
 ) -> None: ...
 def make_observer(spec: Spec) -> Observer: ...
+def merge_inputs(readers: collections.abc.Sequence[Layer]) -> None: ...
+def merge_output(writer: Layer, reader: Layer) -> None: ...
 def min_max(
     x: torch.Tensor,
     granularity: str = "tensor",
@@ -1163,7 +1745,9 @@ def min_max(
 ) -> Range: ...
 def needs_data(model: Model) -> bool: ...
 def pack_codes(codes: torch.Tensor, bits: typing.SupportsInt | typing.SupportsIndex) -> torch.Tensor: ...
-def prepare(model: Model, recipe: Recipe) -> None: ...
+def prepare(
+    model: Model, recipe: Recipe, classes: collections.abc.Mapping[str, collections.abc.Sequence[str]] = {}
+) -> None: ...
 def quantize_tensor(
     x: torch.Tensor,
     format: str,
@@ -1176,6 +1760,13 @@ def quantize_tensor(
     The codes of x, one an element.
     """
 
+def quantized_nodes(path: os.PathLike | str | bytes) -> list[QuantizedNode]:
+    """
+    The nodes of any tool's ONNX file that read a dequantized tensor.
+    """
+
+def quantizer_table(quantizers: collections.abc.Sequence[Quantizer]) -> str: ...
+def quantizer_table_html(quantizers: collections.abc.Sequence[Quantizer]) -> str: ...
 def quantizers(model: Model) -> list[Quantizer]: ...
 def read_pretrained_weights(folder: os.PathLike | str | bytes) -> dict[str, torch.Tensor]: ...
 def read_safetensors(path: os.PathLike | str | bytes) -> Safetensors: ...
@@ -1187,8 +1778,18 @@ def real_tokens(
     past: typing.SupportsInt | typing.SupportsIndex,
     length: typing.SupportsInt | typing.SupportsIndex,
 ) -> torch.Tensor | None: ...
+@typing.overload
+def recover_recipe(path: os.PathLike | str | bytes) -> RecoveredRecipe: ...
+@typing.overload
+def recover_recipe(
+    path: os.PathLike | str | bytes,
+    float_model: OnnxModel,
+    data: collections.abc.Callable[[], Batch | None],
+    progress: collections.abc.Callable[[str, int, int], None] | None,
+) -> RecoveredRecipe: ...
 def register_observer(name: str, factory: collections.abc.Callable[[Spec], Observer]) -> None: ...
 def register_step(name: str, factory: collections.abc.Callable[[], Step]) -> None: ...
+def restore(model: Model, description: str, tensors: collections.abc.Mapping[str, torch.Tensor]) -> None: ...
 def sample_text(
     model: QuantTextModel,
     options: SamplingOptions,
@@ -1205,8 +1806,25 @@ def scaling_for(
     ],
     spec: Spec,
 ) -> Scaling: ...
+def search(
+    subject: Subject,
+    recipe: Recipe,
+    max_loss: typing.SupportsFloat | typing.SupportsIndex | None,
+    max_bytes: typing.SupportsInt | typing.SupportsIndex | None,
+    parts: collections.abc.Sequence[tuple[str, str]],
+    metric: Metric | None,
+    progress: collections.abc.Callable[[str, int, int], None] | None,
+) -> SearchResult: ...
+def sensitivity(
+    model: Model,
+    data: collections.abc.Sequence[Batch],
+    options: StudyOptions,
+    worst: typing.SupportsInt | typing.SupportsIndex,
+) -> list[Trial]: ...
 def slice_range(x: torch.Tensor, spec: Spec) -> Range: ...
+def snapshot(model: Model) -> tuple[str, dict[str, torch.Tensor]]: ...
 def step_notes(model: Model) -> list[StepNote]: ...
+def study(subject: Subject, recipe: Recipe, options: StudyOptions) -> Study: ...
 def summarize_steps(notes: collections.abc.Sequence[StepNote]) -> str: ...
 def unpack_codes(
     packed: torch.Tensor,
@@ -1214,6 +1832,12 @@ def unpack_codes(
     is_signed: bool,
     shape: tuple[int, ...],
 ) -> torch.Tensor: ...
+def variant_recipe(mode: str, options: VariantOptions) -> Recipe:
+    """
+    The mode's preset, with the options.
+    """
+
+def variant_suffixes() -> list[tuple[str, str]]: ...
 def verdict(
     model: Model,
     data: collections.abc.Callable[[], Batch | None] | None,

@@ -105,8 +105,8 @@ from wrapq.shells.layers import (
 from wrapq.shells.text_model import QuantTextModel, sample_text
 from wrapq.steps import StepNotes, register_step, step_notes
 from wrapq.studies import search, sensitivity, study
-from wrapq.variants import VARIANT_SUFFIXES, Variants
 from wrapq.training import begin_training, end_training
+from wrapq.variants import VARIANT_SUFFIXES, Variants
 from wrapq.verdicts import verdict
 from wrapq.views import as_model
 

@@ -1,7 +1,7 @@
 """The forms that batches take, and their way through C++, which knows only tensors."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,18 +69,21 @@ def evaluating(*models: object) -> Iterator[None]:
             part.training = mode
 
 
-def float_outputs(outputs: object, name: str = "") -> dict[str, Tensor]:
-    """The floating-point tensors in a model's result, by name."""
-    if isinstance(outputs, Tensor):
-        return {name or "output": outputs} if outputs.is_floating_point() else {}
+def tensors_in(value: object, name: str = "") -> dict[str, Tensor]:
+    """The tensors in nested mappings, lists and tuples, by their dotted paths."""
+    if isinstance(value, Tensor):
+        return {name: value}
     found: dict[str, Tensor] = {}
-    if isinstance(outputs, Mapping):
-        for key, value in outputs.items():
-            found |= float_outputs(value, f"{name}.{key}" if name else str(key))
-    elif isinstance(outputs, tuple | list):
-        for index, value in enumerate(outputs):
-            found |= float_outputs(value, f"{name or 'output'}.{index}")
+    if isinstance(value, Mapping | tuple | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            found |= tensors_in(item, f"{name}.{key}" if name else str(key))
     return found
+
+
+def float_outputs(outputs: object) -> dict[str, Tensor]:
+    """The floating-point tensors in a model's result, by name."""
+    named = tensors_in(outputs, "" if isinstance(outputs, Mapping) else "output")
+    return {name: tensor for name, tensor in named.items() if tensor.is_floating_point()}
 
 
 @dataclass(frozen=True)
@@ -90,13 +93,13 @@ class _Slot:
     key: int | str
 
 
-def _mapped(value: Any, leaf: Callable[[Any, str], Any], path: str = "") -> Any:
+def mapped(value: Any, leaf: Callable[[Any, str], Any], path: str = "") -> Any:
     """`value` with `leaf(item, dotted path)` in place of each item of its nested lists, tuples and dicts."""
     dot = f"{path}." if path else ""
     if type(value) in (tuple, list):
-        return type(value)(_mapped(item, leaf, f"{dot}{index}") for index, item in enumerate(value))
+        return type(value)(mapped(item, leaf, f"{dot}{index}") for index, item in enumerate(value))
     if type(value) is dict:
-        return {key: _mapped(item, leaf, f"{dot}{key}") for key, item in value.items()}
+        return {key: mapped(item, leaf, f"{dot}{key}") for key, item in value.items()}
     return leaf(value, path)
 
 
@@ -130,11 +133,13 @@ class CallPacker:
             kwargs[path] = item
             return _Slot(path)
 
-        self._outlines.append(Call(_mapped(call.args, by_position), _mapped(call.kwargs, by_name)))
+        self._outlines.append(Call(mapped(call.args, by_position), mapped(call.kwargs, by_name)))
         return _C.Batch(args, kwargs)
 
     def unpack(self, batch: _C.Batch) -> Call:
-        args, kwargs = batch.args, batch.kwargs
+        return self.filled(batch.args, batch.kwargs)
+
+    def filled(self, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> Call:
         if not self._outlines:  # The batch was made elsewhere.
             return Call(tuple(args), kwargs)
 
@@ -144,4 +149,4 @@ class CallPacker:
             return args[item.key] if isinstance(item.key, int) else kwargs[item.key]
 
         outline = self._outlines[int(kwargs.get(self._INDEX, 0))]
-        return Call(_mapped(outline.args, filled), _mapped(outline.kwargs, filled))
+        return Call(mapped(outline.args, filled), mapped(outline.kwargs, filled))

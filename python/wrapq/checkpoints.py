@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from wrapq import _C, hub
+from wrapq.pipeline import equip
 from wrapq.placing import shelled_copy
+from wrapq.shells.norms import follow_folds
 from wrapq.views import as_model
 
 
@@ -22,7 +24,10 @@ def load(folder: str | os.PathLike[str], model: nn.Module | hub.Source) -> nn.Mo
     """
     with torch.inference_mode(False):
         loaded = shelled_copy(model, "load")
-        _C.load(folder, as_model(loaded), _state_tensors(loaded))
+        view = as_model(loaded)
+        _C.load(folder, view, _state_tensors(loaded))
+    follow_folds(loaded, view)
+    equip(loaded)
     return loaded
 
 

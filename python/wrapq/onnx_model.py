@@ -1,5 +1,6 @@
 """An ONNX file as a module."""
 
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -58,8 +59,21 @@ class OnnxModel(nn.Module):
         twin.native = self.native.float_copy()
         return twin
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OnnxModel":
+        twin = memo[id(self)] = self.float_copy()
+        twin.__setstate__(
+            copy.deepcopy({name: value for name, value in vars(self).items() if name != "native"}, memo)
+        )
+        if self.native.recipe is not None:
+            _C.restore(twin.native, *copy.deepcopy(_C.snapshot(self.native)))
+        return twin
+
     def extra_repr(self) -> str:
-        return str(self.files[0])
+        table = "" if self.native.recipe is None else "\n" + _C.quantizer_table(_C.quantizers(self.native))
+        return f"{self.files[0]}{table}"
+
+    def _repr_html_(self) -> str | None:
+        return None if self.native.recipe is None else _C.quantizer_table_html(_C.quantizers(self.native))
 
 
 def quantized_nodes(path: str | os.PathLike[str]) -> "list[_C.QuantizedNode]":

@@ -2,20 +2,25 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from itertools import islice
-from typing import Any, TypeVar
+from itertools import chain, islice
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from wrapq import _C, hub, verdicts
-from wrapq.batches import Data, batches_in
+from wrapq.batches import Call, Data, batches_in
 from wrapq.distributed import current_peers
-from wrapq.placing import shelled_copy
+from wrapq.keeper import install_keeper
+from wrapq.onnx_model import OnnxModel
+from wrapq.placing import module_classes, require_module, shelled_copy
 from wrapq.recipes import RecipeLike, as_recipe
+from wrapq.scopes import Quantizers
+from wrapq.shells.base import Wrapper, outermost_shells
 from wrapq.shells.text_model import Progress
-from wrapq.views import as_model, calibration_view, remember_calibration
+from wrapq.state_dicts import install_state_hooks
+from wrapq.survey import awaits_survey, end_surveying, survey, survey_on_first_call
+from wrapq.views import as_model, calibration_view, remember_calibration, transformers_decoder
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -32,8 +37,30 @@ def prepare(model: nn.Module | hub.Source, recipe: RecipeLike = "w8a8") -> nn.Mo
     chosen = as_recipe(recipe)
     with torch.inference_mode(False):  # A later backward pass would refuse inference tensors.
         prepared = shelled_copy(model, "prepare")
-    _C.prepare(as_model(prepared), chosen)
+    view = as_model(prepared)
+    _C.prepare(view, chosen, module_classes(model, prepared))
+    equip(prepared)
+    if isinstance(view, _C.ModuleModel) and not isinstance(prepared, Wrapper):
+        survey_on_first_call(prepared)
     return prepared
+
+
+def equip(model: nn.Module) -> None:
+    """Makes the quantizers of a newly prepared model follow it into copies, pickles and its `state_dict`."""
+    install_state_hooks(model)
+    if not isinstance(model, OnnxModel):
+        decoder = transformers_decoder(model)
+        install_keeper(model, outermost_shells(model) if decoder is None else {"": decoder})
+
+
+def _surveyed(model: nn.Module, data: Data | None, peers: _C.Peers) -> Data | None:
+    """Shows the model the first batch, if it has seen none. Returns all of `data`, which is read only once."""
+    if data is None or not awaits_survey(model):
+        return data
+    batches = batches_in(data)
+    first = list(islice(batches, 1))
+    survey(model, Call.of(first[0]) if first else None, peers, set())
+    return chain(first, batches)
 
 
 def calibrate(
@@ -52,10 +79,12 @@ def calibrate(
     the folder `resume`, and the same job goes on from there. A text model's steps compute on `device`: by
     default a GPU if there is one. `peers` share the work: by default all ranks of torch.distributed.
     """
+    require_module(model)
+    peers = current_peers() if peers is None else peers
+    data = _surveyed(model, data, peers)
     view = calibration_view(model)
     if sampling is not None and isinstance(view.model, _C.DecoderModel):
         view.model.sampling = sampling
-    peers = current_peers() if peers is None else peers
     _C.calibrate(view.model, view.source_of(data), progress, resume, peers, _usable_device(device))
     remember_calibration(model, view)
 
@@ -71,6 +100,7 @@ def _usable_device(device: torch.device | str | int | None) -> torch.device | No
 def convert(model: Module, *, progress: Progress | None = None) -> Module:
     """Freezes the scales and rounds the weights, in place. Returns `model`."""
     _C.convert(as_model(model), progress)
+    end_surveying(model)
     return model
 
 
@@ -93,7 +123,7 @@ def quantize(
     unused = None
     if needs_data(prepared) or (data is not None and has_optional_steps(prepared)):
         calibrate(prepared, data, progress=progress, resume=resume, device=device, peers=peers)
-    elif verdict and data is not None:
+    elif (data := _surveyed(prepared, data, _C.Peers())) is not None and verdict:
         unused = islice(batches_in(data), BATCHES_FOR_VERDICT)
     convert(prepared, progress=progress)
     if verdict:
@@ -115,39 +145,6 @@ def has_optional_steps(model: nn.Module) -> bool:
     return recipe is not None and recipe.optional_steps and bool(recipe.steps)
 
 
-class Quantizers(dict[str, _C.Quantizer]):
-    """Lists each quantizer once, and also answers to the other names of a shared one."""
-
-    def __init__(self, listed: list[_C.Quantizer]) -> None:
-        super().__init__((quantizer.name, quantizer) for quantizer in listed)
-        self._aliases = {alias: quantizer for quantizer in listed for alias in quantizer.aliases}
-
-    def __missing__(self, name: str) -> _C.Quantizer:
-        return self._aliases[name]
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self._aliases
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return super().get(name, self._aliases.get(name, default))
-
-
 def quantizers(model: nn.Module) -> Quantizers:
     """The model's quantizers by name, in the order of its modules."""
     return Quantizers(_C.quantizers(as_model(model)))
-
-
-class DisabledScope:
-    """Switches quantizers off inside a `with` block, where a model then gives its float outputs."""
-
-    def __init__(self, quantizers: Mapping[str, _C.Quantizer] | Iterable[_C.Quantizer]) -> None:
-        self._given = list(quantizers.values() if isinstance(quantizers, Mapping) else quantizers)
-
-    def __enter__(self) -> None:
-        self._disabled = [quantizer for quantizer in self._given if quantizer.enabled]
-        for quantizer in self._disabled:
-            quantizer.enabled = False
-
-    def __exit__(self, *_error: object) -> None:
-        for quantizer in self._disabled:
-            quantizer.enabled = True

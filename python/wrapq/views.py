@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from wrapq import _C
 from wrapq.batches import Call, CallPacker, Data, calls_in, evaluating, float_outputs
+from wrapq.keeper import keeper_of
 from wrapq.onnx_model import OnnxModel
 from wrapq.placing import bare_layers, require_module
 from wrapq.shells.base import outermost_shells
@@ -37,6 +39,14 @@ class View:
 _calibration_packers: WeakKeyDictionary[nn.Module, CallPacker] = WeakKeyDictionary()
 
 
+_running_for_cpp = ContextVar("running_for_cpp", default=False)
+
+
+def is_running_for_cpp() -> bool:
+    """Whether an algorithm has called the model, and so holds on to its quantizers."""
+    return _running_for_cpp.get()
+
+
 def view_of(module: nn.Module, packer: CallPacker | None = None) -> View:
     """A view holds no state of the quantizers', so each function makes its own."""
     require_module(module)
@@ -57,6 +67,11 @@ def view_of(module: nn.Module, packer: CallPacker | None = None) -> View:
         return View(_C.DecoderModel(module.native), _text_batch, packer)
     roots = [(name, shell.native) for name, shell in shells.items()]
     model = _C.ModuleModel(roots, partial(_run, module, packer), bare_layers(module))
+    keeper = keeper_of(module)
+    if keeper is not None and keeper.structure is not None and not model.stepped:
+        layers = {layer.name: layer for layer in model.layers()}
+        for writers, readers in keeper.structure.spaces:
+            model.add_channel_space([layers[name] for name in writers], [layers[name] for name in readers])
     return View(model, packer.pack, packer)
 
 
@@ -96,5 +111,9 @@ def _text_batch(call: Call) -> _C.Batch:
 
 
 def _run(module: nn.Module, packer: CallPacker, batch: _C.Batch) -> list[Tensor]:
-    with evaluating(module):
-        return list(float_outputs(packer.unpack(batch).run(module)).values())
+    token = _running_for_cpp.set(True)
+    try:
+        with evaluating(module):
+            return list(float_outputs(packer.unpack(batch).run(module)).values())
+    finally:
+        _running_for_cpp.reset(token)

@@ -1,6 +1,5 @@
 """Misuse and bad input name their cause."""
 
-import copy
 import json
 import shutil
 
@@ -123,8 +122,6 @@ def test_what_a_prepared_model_cannot_do(llama, make_ids):
         q.model.layers[0].mlp.up_proj = nn.Linear(64, 96)
     with pytest.raises(wrapq.Error, match="output_attentions"):
         q(make_ids(), output_attentions=True)
-    with pytest.raises(wrapq.Error, match="cannot be copied"):
-        copy.deepcopy(q)
 
 
 def test_another_head_is_not_dropped_from_an_export(make_model, make_ids, tmp_path):

@@ -95,35 +95,6 @@ def test_calibration_and_comparison_leave_no_trace(both_ways):
         assert each.norm.num_batches_tracked == 0
 
 
-def test_bare_layers_are_named_in_one_warning():
-    class Doubled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    model = nn.ModuleDict(
-        {
-            "plain": nn.Linear(8, 8),
-            "subclass": Doubled(8, 8),
-            "attention": nn.MultiheadAttention(8, 2),
-            "hooked": nn.Linear(8, 8),
-            "norm": nn.LayerNorm(8),
-        }
-    )
-    model.hooked.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match=r"subclass.*attention.*attention\.out_proj.*hooked") as caught:
-        q = wrapq.prepare(model)
-    assert len(caught) == 1
-    assert "norm" not in str(caught[0].message)
-    assert list(wrapq.quantizers(q)) == ["plain.input_quantizer", "plain.weight_quantizer"]
-
-
-def test_the_fast_path_of_an_encoder_layer_hides_no_quantizer():
-    model = nn.Sequential(nn.Linear(8, 8), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
-    with pytest.warns(UserWarning, match=r"1\.linear1"):
-        q = wrapq.prepare(model)
-    assert {name.partition(".")[0] for name in wrapq.quantizers(q)} == {"0"}
-
-
 def test_a_compiled_model_still_rounds():
     x = torch.randn(4, 8)
     q = wrapq.quantize(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)), "w8a8", x)

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from wrapq import _C
-from wrapq.shells.base import Tensors, Wrapper, enters_cpp, parameters_of
+from wrapq.shells.base import Wrapper, enters_cpp, parameters_of
+from wrapq.shells.binding import Tensors
 from wrapq.shells.cache import as_kv_cache, given_cache
 
 RopeTables = tuple[Tensor, Tensor]
@@ -32,6 +33,14 @@ def _index_of(attention: nn.Module) -> int:
     return int(getattr(attention, "layer_idx", None) or 0)
 
 
+def _build_rotary(config: _C.TextConfig, _tensors: Tensors) -> _C.QuantRotaryEmbedding:
+    return _C.QuantRotaryEmbedding(config.rope, config.head_dim)
+
+
+def _build_mask(_tensors: Tensors) -> _C.QuantCausalMask:
+    return _C.QuantCausalMask()
+
+
 class QuantMlp(Wrapper[_C.QuantMlp], over=_C.QuantMlp):
     """The gated MLP: down(activation(gate(x)) * up(x))."""
 
@@ -49,7 +58,7 @@ class QuantRotaryEmbedding(Wrapper[_C.QuantRotaryEmbedding], over=_C.QuantRotary
 
     def __init__(self, rotary: nn.Module | _C.TextConfig) -> None:
         config = rotary if isinstance(rotary, _C.TextConfig) else config_of(rotary)
-        super().__init__(lambda _: _C.QuantRotaryEmbedding(config.rope, config.head_dim), {})
+        super().__init__(partial(_build_rotary, config), {})
 
     @enters_cpp
     def forward(self, x: Tensor, position_ids: Tensor) -> RopeTables:
@@ -60,7 +69,7 @@ class QuantCausalMask(Wrapper[_C.QuantCausalMask], over=_C.QuantCausalMask):
     """Makes and quantizes the additive causal mask, [batch or 1, 1, queries, keys]."""
 
     def __init__(self) -> None:
-        super().__init__(lambda _: _C.QuantCausalMask(), {})
+        super().__init__(_build_mask, {})
 
     @enters_cpp
     def forward(

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from wrapq import _C, hub
-from wrapq.shells.base import Tensors, Wrapper, enters_cpp, parameters_of
+from wrapq.shells.base import Wrapper, enters_cpp, parameters_of
+from wrapq.shells.binding import Binding, Tensors
 from wrapq.shells.blocks import config_of, require_all_used
 from wrapq.shells.cache import as_kv_cache
 
@@ -73,8 +74,8 @@ class QuantTextModel(Wrapper[_C.QuantTextModel], over=_C.QuantTextModel):
         """Maps the weights of a Hugging Face folder or name. They keep their type; it computes in `dtype`."""
         folder = hub.weights_folder(source)
         model = QuantTextModel.__new__(QuantTextModel)
-        model._mirror(_C.QuantTextModel.from_pretrained(folder, dtype), {})
-        model._build = partial(_C.QuantTextModel, model.native.config)
+        native = _C.QuantTextModel.from_pretrained(folder, dtype)
+        model._mirror(Binding(partial(_C.QuantTextModel, native.config), native), "", {})
         model._folder = folder.absolute()
         return model.eval()
 
@@ -83,7 +84,7 @@ class QuantTextModel(Wrapper[_C.QuantTextModel], over=_C.QuantTextModel):
         layers = self.get_submodule(self.native.prefix).get_submodule("layers")
         for index, layer in enumerate(layers.children()):
             # A copy of a layer works alone.
-            cast(Wrapper[Any], layer)._build = partial(_C.QuantDecoderLayer, self.config, index)
+            cast(Wrapper[Any], layer)._build_alone = partial(_C.QuantDecoderLayer, self.config, index)
             cast(Any, layer.self_attn).layer_idx = index
 
     @enters_cpp

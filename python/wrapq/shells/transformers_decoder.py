@@ -40,8 +40,7 @@ class TransformersDecoder(QuantTextModel):
         self._modules = dict(self.get_submodule(self.native.prefix)._modules)
         self.config = model.get_submodule(self.native.prefix).config
         self.vocab_size = self.config.vocab_size
-        norm = self.get_submodule("norm")
-        self.embed_tokens.result_type = lambda: norm.get_parameter("weight").dtype
+        self.embed_tokens.typed_like = self.get_submodule("norm")._parameters
 
     def install(self, model: nn.Module) -> nn.Module:
         """Takes the place of the decoder and the head in `model`. Returns the model, or itself for a bare one."""
