@@ -44,8 +44,8 @@ def export_onnx(
 ) -> ExportResult:
     """Writes a converted model as QDQ ONNX, or an unprepared wrapper as float32.
 
-    A text model or an ONNX file needs no `example`; a `length` fixes a text model's shapes. The weights of a model larger than
-    `max_file_bytes` (2 GB) go to a second file.
+    A text model or an ONNX file needs no `example`; a `length` fixes a text model's shapes. The weights of a
+    model larger than `max_file_bytes` (2 GB) go to a second file.
 
     Any other module goes through `torch.onnx.export`, with `dynamic_axes` as that takes them: by default the batch.
     The exporter "trace" is C++'s, which is quicker and knows fewer ops. Only it takes a decoder's parts.

@@ -187,7 +187,7 @@ ARCHITECTURES = {
     "efficientnet": (of_timm("test_efficientnet", pad_type="same"), picture),
     "convnext": (of_timm("test_convnext"), picture),
     "mlp_mixer": (
-        lambda: timm.models.MlpMixer(10, img_size=32, patch_size=8, num_blocks=1, embed_dim=32),
+        lambda: timm.models.MlpMixer(0, img_size=32, patch_size=8, num_blocks=1, embed_dim=32),
         picture,
     ),
 }

@@ -17,14 +17,23 @@ def seeded_without_gradients():
 
 
 @pytest.fixture
-def export_and_check(both_ways, sqnr, tmp_path):
+def exporter():
+    """Both exporters feed one lowering, so most cases take the quick one."""
+    return "trace"
+
+
+BOTH_EXPORTERS = pytest.mark.parametrize("exporter", ["trace", "torch"])
+
+
+@pytest.fixture
+def export_and_check(exporter, both_ways, sqnr, tmp_path):
     """Quantizes, exports, and compares the file with the simulation on a batch of another size."""
 
     def run(model, shape, preset="w8a8", **fields):
         quantized = wrapq.quantize(
             model, wrapq.Recipe(preset, **fields, **both_ways), [torch.randn(16, *shape)]
         )
-        file = export(quantized, tmp_path, example=torch.randn(2, *shape))
+        file = export(quantized, tmp_path, example=torch.randn(2, *shape), exporter=exporter)
         x = torch.randn(11, *shape) * 1.5
         expected, actual = quantized(x), file(input=x)["output"]
         assert matching_share(expected, actual) >= 0.8
@@ -40,6 +49,7 @@ def mlp(bias=True):
 
 @pytest.mark.parametrize("shape", [(48,), (5, 48)])
 @pytest.mark.parametrize("bias", [True, False])
+@BOTH_EXPORTERS
 def test_linear_runs_on_integers(shape, bias, export_and_check):
     assert export_and_check(mlp(bias), shape).integer_products() == 2
 
@@ -133,12 +143,14 @@ def convolutions():
     )
 
 
+@BOTH_EXPORTERS
 def test_chained_convolutions_run_on_integers(export_and_check):
     file = export_and_check(convolutions(), (3, 12, 12))
     assert file.kernels()["QLinearConv"] == 3
     assert file.initializers()["0.bias.codes"].data_type == onnx.TensorProto.INT32
 
 
+@BOTH_EXPORTERS
 def test_skipped_convolution_stays_float(export_and_check):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1))
     file = export_and_check(model, (3, 12, 12), "w8a8", skip=["1"])
@@ -165,6 +177,7 @@ def square_matrices(file):
     return sum(list(tensor.dims) == [64, 64] for tensor in file.initializers().values())
 
 
+@BOTH_EXPORTERS
 def test_layer_called_twice_is_stored_once(export_and_check):
     file = export_and_check(Twice(), (5, 64))
     assert (file.integer_products(), square_matrices(file)) == (2, 1)

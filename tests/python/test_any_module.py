@@ -305,7 +305,7 @@ def test_patterns_by_class():
         "1.b": "int5",
         "2": "int8",
     }
-    with pytest.raises(wrapq.Error, match="<Conv2d>.*matches no"):
+    with pytest.raises(wrapq.Error, match=r"<Conv2d>.*matches no"):
         formats([nn.Conv2d])
     with pytest.raises(wrapq.Error, match="matches no"):
         formats(["*Doubled*"])

@@ -199,7 +199,8 @@ def test_quantizers_are_switched_off_one_by_one(q):
     previous = q(IDS)
     for quantizer in wrapq.quantizers(q).values():
         quantizer.enabled = False
-        assert not torch.equal(previous, previous := q(IDS)), quantizer.name
+        before, previous = previous, q(IDS)
+        assert not torch.equal(before, previous), quantizer.name
     torch.testing.assert_close(previous, build()(IDS), atol=1e-4, rtol=1e-4)
 
 

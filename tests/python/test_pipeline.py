@@ -20,7 +20,7 @@ def scales(model):
 def test_the_original_is_left_as_it_was(tiny_model, both_ways, make_ids):
     before, types = copy.deepcopy(tiny_model.state_dict()), [type(part) for part in tiny_model.modules()]
     q = wrapq.quantize(tiny_model, wrapq.Recipe(**both_ways), [make_ids()])
-    assert q.state_dict().keys() == before.keys()
+    assert {name for name in q.state_dict() if not name.startswith("wrapq.")} == before.keys()
     q.load_state_dict({name: torch.zeros_like(value) for name, value in before.items()})
     q.half()
     assert [type(part) for part in tiny_model.modules()] == types

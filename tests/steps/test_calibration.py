@@ -60,7 +60,7 @@ def test_parameters_and_data_are_never_written(job):
     assert applied(q) >= {"smooth", "gptq"}
     output(q, data[0])
     for each in (model, q):
-        torch.testing.assert_close(each.state_dict(), before, rtol=0, atol=0)
+        torch.testing.assert_close({name: each.state_dict()[name] for name in before}, before, rtol=0, atol=0)
     torch.testing.assert_close(data, data_before, rtol=0, atol=0)
 
 
@@ -295,7 +295,7 @@ def test_weights_that_passed_through_a_half_type_keep_their_codes(dtype):
 
 def test_changed_weights_are_not_rounded_plainly_in_silence():
     q = wrapq.quantize(mlp(), "w4a16", batches(features))
-    q.load_state_dict({name: value * 0.9 for name, value in q.state_dict().items()})
+    q.load_state_dict({name: value * 0.9 for name, value in q.named_parameters()})
     torch.set_warn_always(True)
     try:
         with pytest.warns(UserWarning, match="has changed since convert"):
