@@ -11,8 +11,11 @@ TIDY_FILES ?= ^(?!.*onnx[_-]proto).*[.](cpp|cxx)$$
 
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/uv pip install --python $(BIN)/python
+# The example on ONNX Runtime's C++ API is built where micromamba can install that.
+ONNXRUNTIME := $(if $(shell command -v micromamba),$(CURDIR)/build/onnxruntime)
 CONFIGURE := cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
-  -DWRAPQ_ONNX=ON -DWRAPQ_PYTHON=ON -DWRAPQ_TESTS=ON -DWRAPQ_EXAMPLES=ON -DWRAPQ_BENCHMARKS=ON
+  -DWRAPQ_ONNX=ON -DWRAPQ_PYTHON=ON -DWRAPQ_TESTS=ON -DWRAPQ_EXAMPLES=ON -DWRAPQ_BENCHMARKS=ON \
+  -DWRAPQ_ONNXRUNTIME_DIR=$(ONNXRUNTIME)
 CXX_FILES = $(shell find benchmarks examples include observers python src tests wrappers \
   -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -42,16 +45,21 @@ $(BIN)/uv: | packages
 	$(PIP) --no-deps --no-build-isolation --config-setting wheel.cmake=false --editable .
 	touch $@
 
-configure: .venv/installed | packages
+$(CURDIR)/build/onnxruntime:
+	micromamba create --yes --quiet --prefix $@ --channel conda-forge onnxruntime-cpp
+
+configure: .venv/installed | packages $(ONNXRUNTIME)
 	$(CONFIGURE) -B build
 
 demo: all
 	$(BIN)/wrapq quantize $(MODEL) -o build/demo/model.onnx
 	$(BIN)/python examples/generate.py build/demo/model.onnx $(MODEL)
 
+# valgrind stands in for a CPU without VNNI, and chromium opens a study's page.
 test: all
+	@bash cmake/install-packages.sh valgrind chromium
 	ctest --test-dir build --output-on-failure --no-tests=error -j $(JOBS)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 
 lint: .venv/installed
 	@bash cmake/install-packages.sh $(CLANG_FORMAT)
@@ -62,7 +70,7 @@ lint: .venv/installed
 	$(MAKE) tidy
 
 # Parsing LibTorch's headers is most of clang-tidy's time, so each target is checked as one unity file.
-tidy: .venv/installed | packages
+tidy: .venv/installed | packages $(ONNXRUNTIME)
 	@bash cmake/install-packages.sh $(CLANG_TIDY) $(TIDY_OPENMP)
 	$(CONFIGURE) -B build/tidy -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
 	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON

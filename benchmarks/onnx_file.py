@@ -40,7 +40,12 @@ def with_onnxruntime(source: Path, batches: Batches, output: Path) -> None:
     only_inputs = {"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]}
     options = {} if is_convolutional else {"nodes_to_quantize": products, "extra_options": only_inputs}
     quantization.quantize_static(
-        source, output, Reader(batches), per_channel=True, activation_type=quantization.QuantType.QUInt8, **options
+        source,
+        output,
+        Reader(batches),
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        **options,
     )
 
 
@@ -57,7 +62,9 @@ def main() -> None:
     parser.add_argument("--samples", type=int, help="of the evaluation data")
     parser.add_argument("--home", help="the name or folder that has the tokenizer or the preprocessor")
     arguments = parser.parse_args()
-    read = partial(wrapq.read_batches, model=arguments.model, tokenizer=arguments.home, preprocessor=arguments.home)
+    read = partial(
+        wrapq.read_batches, model=arguments.model, tokenizer=arguments.home, preprocessor=arguments.home
+    )
     calibration = list(read(arguments.calibration))
     evaluation = list(read(arguments.evaluation, samples=arguments.samples))
     tools: dict[str, Callable[[Path, Batches, Path], None]] = {
@@ -75,9 +82,13 @@ def main() -> None:
             seconds = time.perf_counter() - start
             pairs = list(zip(expected, first_outputs(output, evaluation), strict=True))
             cosine = torch.cat([torch.cosine_similarity(a, b, -1).flatten() for a, b in pairs]).mean()
-            agreement = torch.cat([(a.argmax(-1) == b.argmax(-1)).flatten() for a, b in pairs]).double().mean()
+            agreement = (
+                torch.cat([(a.argmax(-1) == b.argmax(-1)).flatten() for a, b in pairs]).double().mean()
+            )
             files = {"float": arguments.model, "quantized": output}
-            times = interleaved({key: runner(open_session(file), evaluation[0]) for key, file in files.items()}, 21, 5)
+            times = interleaved(
+                {key: runner(open_session(file), evaluation[0]) for key, file in files.items()}, 21, 5
+            )
             size = output.stat().st_size / arguments.model.stat().st_size
             speed = times["float"] / times["quantized"]
             print(f"{name:<18}{seconds:>9.1f}{cosine:>10.5f}{agreement:>14.1%}{size:>8.0%}{speed:>7.2f}x")

@@ -21,13 +21,19 @@ def diff(first: File, second: File) -> "_C.FileDiff":
 
 
 def recover_recipe(
-    path: File, float_model: OnnxModel | File | None = None, data: Data | None = None, *, progress: Progress | None = None
+    path: File,
+    float_model: OnnxModel | File | None = None,
+    data: Data | None = None,
+    *,
+    progress: Progress | None = None,
 ) -> "_C.RecoveredRecipe":
     """The recipe that gives the file's layout. The float model and data also tell which observer was used."""
     if float_model is None and data is None:
         return _C.recover_recipe(path)
     if float_model is None or data is None:
-        raise _C.Error("recover_recipe: ranking the observers takes both the float model and its calibration data.")
+        raise _C.Error(
+            "recover_recipe: ranking the observers takes both the float model and its calibration data."
+        )
     model = float_model if isinstance(float_model, OnnxModel) else OnnxModel(float_model)
     batches = map(model.batch_for, calls_in(data))
     return _C.recover_recipe(path, model.native, lambda: next(batches, None), progress)

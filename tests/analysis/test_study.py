@@ -290,7 +290,7 @@ def test_a_browser_builds_the_page(reports):
         text=True,
         check=True,
     )
-    page = Page(shown.stdout)
+    page, found = Page(shown.stdout), json.loads((reports / "study.json").read_text())
     assert "<title>w8a8: " in shown.stdout
     assert "script" not in page.tags
-    assert page.tags.count("svg") == 8 + 3 + 16
+    assert page.tags.count("svg") == len(found["parts"]) + len(found["tensors"]) + 3

@@ -98,7 +98,9 @@ def test_a_text_model_takes_the_steps_and_is_saved(preset, checkpoint, tmp_path)
     q = wrapq.quantize(checkpoint, preset, [ids])
     wrapq.save(q, tmp_path)
     assert wrapq.load(tmp_path, checkpoint)(ids).equal(q(ids))
-    assert wrapq.verdict(q).sqnr_db > (25 if preset == "mxfp8" else 10)
+    # Two bits of mantissa fewer cost 12 dB.
+    fp8 = wrapq.verdict(wrapq.quantize(checkpoint, wrapq.Recipe("fp8", steps=[]), [ids]), [ids]).sqnr_db
+    assert wrapq.verdict(q, [ids]).sqnr_db > fp8 - (2 if preset == "mxfp8" else 15)
 
 
 def test_what_cannot_ship_is_refused_before_calibration(tmp_path):

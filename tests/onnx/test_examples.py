@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from graphs import saved
+from networks import IMAGES, residual_network
 from onnx_files import Exported
+from safetensors.numpy import save_file
 
 ROOT = Path(__file__).parents[2]
 BUILT = Path(os.environ.get("WRAPQ_BUILD_DIR", ROOT / "build")) / "examples"
@@ -39,3 +42,14 @@ def test_cpp_example_links_no_python(example):
     libraries = [line.split()[0] for line in listing.splitlines()]
     assert "libwrapq.so" in libraries
     assert not [name for name in libraries if "python" in name]
+
+
+@pytest.mark.skipif(not (BUILT / "onnx_file").exists(), reason="it needs ONNX Runtime's C++ package")
+def test_cpp_quantizes_a_file_in_its_own_runtime(tmp_path):
+    files = [tmp_path / f"{index}.safetensors" for index in range(len(IMAGES))]
+    for file, batch in zip(files, IMAGES, strict=True):
+        save_file(batch, file)
+    source, output = saved(residual_network(), tmp_path), tmp_path / "int8.onnx"
+    run = subprocess.run([BUILT / "onnx_file", source, output, *files], capture_output=True, encoding="utf-8")
+    assert "The model is intact" in run.stdout, run.stderr
+    assert Exported(output).kernels()["QLinearConv"] == 7

@@ -52,14 +52,12 @@ def test_tensors_are_grouped_by_what_they_sit_on(tmp_path):
 
 
 def test_what_steps_add_hides_nothing(tmp_path):
-    plain = ours(encoder_layer(60.0), tmp_path, "a", TOKENS)
-    spec = wrapq.Spec("uint4")
-    coarse = ours(
-        encoder_layer(60.0), tmp_path, "b", TOKENS, inputs=spec, weights="fp8", steps=["smooth", "hadamard"]
-    )
-    assert sum(node.op_type == "MatMul" for node in onnx.load(coarse).graph.node) > 8
-    assert wrapq.inspect(coarse).groups == wrapq.inspect(plain).groups
-    assert wrapq.inspect(coarse).float_layers == []
+    text = "(float[N, 64] x) => (float[N, 2048] y) { t = Elu(x)  y = MatMul(t, w) }"
+    spikes = [{"x": 1 + np.abs(batch["x"]) ** 3} for batch in ROWS]
+    path = ours(build(text, w=weight(64, 2048)), tmp_path, "a", spikes, steps=["smooth", "hadamard"])
+    assert sum(node.op_type == "MatMul" for node in onnx.load(path).graph.node) == 2
+    found = wrapq.inspect(path)
+    assert (found.groups, found.float_layers) == ({"Elu outputs": 1, "weights": 1}, [])
 
 
 def test_a_spelled_out_norm_and_a_gate_are_known(tmp_path):
@@ -130,12 +128,12 @@ def test_diff_matches_by_structure(tmp_path):
     assert (same.same_layout, same.matched, same.scales, same.forms) == (True, 12, [], [])
 
     changed = wrapq.diff(
-        first, ours(renamed, tmp_path, "c", TOKENS, skip=["n1"], overrides={"n7.input_quantizer": "uint8"})
+        first, ours(renamed, tmp_path, "c", TOKENS, skip=["n1"], overrides={"n5.input_quantizer": "uint8"})
     )
     assert [(entry.place, entry.second) for entry in changed.layout] == [
         ("the weight of v", "float"),
         ("the input of v", "float"),
-        ("input 0 of n7", "UINT8 per tensor"),
+        ("input 0 of n5", "UINT8 per tensor"),
     ]
 
 

@@ -12,6 +12,7 @@ import wrapq
 from wrapq import hub
 from wrapq.data import Batches, read_batches
 from wrapq.data.files import Kind, data_files
+from wrapq.data.inputs import GraphModel
 from wrapq.data.texts import has_columns
 from wrapq.pretrained import export_pretrained
 
@@ -77,7 +78,7 @@ def check_data_options(arguments: argparse.Namespace, paths: list[Path], source:
 
 def read_data(
     path: Path,
-    model: wrapq.OnnxModel | hub.Source,
+    model: GraphModel | hub.Source,
     home: hub.Source,
     arguments: argparse.Namespace,
     samples: int | None = None,

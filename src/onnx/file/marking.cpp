@@ -202,8 +202,9 @@ class Marking {
   bool needs_rounding_before_rectifier(const FileLayer& found) const {
     const Layer& layer = found.layer;
     const Node* rectifier = rectifier_after(parts_, found.output);
-    if (rectifier == nullptr || layer.kind != Kind::convolution || !layer.output_site.rounds() ||
-        !layer.has_integer_operands() || !layer.target->integer_convolution_output) {
+    if (rectifier == nullptr || is_rounded(found.output) || layer.kind != Kind::convolution ||
+        !layer.output_site.rounds() || !layer.has_integer_operands() ||
+        !layer.target->integer_convolution_output) {
       return false;
     }
     const Quantizer& quantizer = *layer.output_site.quantizer;

@@ -25,7 +25,9 @@ class TargetPlacement {
   void round_convolution_outputs() const {
     for (const Place& place : parts_.places) {
       const FileLayer* found = parts_.layer_at(place.node);
-      if (place.input || found == nullptr || !is_integer_convolution(found->layer)) continue;
+      if (found == nullptr || place.site != &found->layer.output_site ||
+          !is_integer_convolution(found->layer))
+        continue;
       const Spec& spec = found->layer.input_site.quantizer->spec();
       round_like(*place.site, next_convolutions_quantizer(place.value), spec);
     }

@@ -113,6 +113,10 @@ class SiteFinder {
       add({&product, found.node->output(0), found.type, found.node}, layer.name, "product_quantizer");
     }
     const Name output = rectified(found.output);
+    if (output != found.output) {
+      Site& unrectified = parts_.own_sites.emplace_back(Role::optional);
+      add({&unrectified, found.output, found.type, found.node}, layer.name, "unrectified_quantizer");
+    }
     if (!is_inner(output) && layer.kind != Kind::convolution) layer.output_site.role = Role::optional;
     add({&layer.output_site, output, found.type, found.node}, layer.name, "output_quantizer");
   }

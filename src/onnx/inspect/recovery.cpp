@@ -17,17 +17,23 @@ namespace {
 
 using Specs = std::map<std::string, std::optional<Spec>>;
 
-/// The rounding that all who use `value` read, if one of them has no site of its own for that.
-const Rounding* rounding_for_all(const Survey& survey, const Name& value) {
-  const Rounding* found = nullptr;
-  bool is_needed = false;
-  for (const auto& [node, input] : survey.uses_of(value)) {
-    const Rounding* rounding = survey.roundings.at(*node, input);
-    if (rounding == nullptr) return nullptr;
-    if (survey.layer_at(node) == nullptr || input != 0)
-      std::tie(found, is_needed) = std::pair(rounding, true);
+using Operands = std::set<std::pair<const Node*, int>>;
+
+/// The rounding that all readers of `value` get, unless `covered` operands or a later site account for it.
+const Rounding* rounding_for_all(const Survey& survey, const Name& value, const Operands& covered) {
+  std::set<const Rounding*> read;
+  for (const Node* node : survey.parts.index.readers(value)) {
+    for (int input = 0; input < node->input_size(); ++input) {
+      if (node->input(input) == value) read.insert(survey.roundings.at(*node, input));
+    }
   }
-  return is_needed ? found : nullptr;
+  if (read.size() != 1) return nullptr;
+  const bool has_later_site = rectifier_after(survey.parts, value) != nullptr;
+  const bool is_needed = std::ranges::any_of(survey.uses_of(value), [&](const auto& use) {
+    return !read.contains(survey.roundings.at(*use.first, use.second)) ||
+           (!has_later_site && !covered.contains(use));
+  });
+  return is_needed ? *read.begin() : nullptr;
 }
 
 class SpecReader {
@@ -224,12 +230,16 @@ WantedRoundings wanted_roundings(const Survey& survey) {
   WantedRoundings wanted;
   for (const FileLayer& found : survey.parts.layers)
     wanted[found.layer.weight_site.name] = survey.weight_of(found);
+  Operands covered;
+  for (const Place& place : survey.parts.places) {
+    if (place.input && place.site->role != Role::optional) covered.emplace(place.node, *place.input);
+  }
   std::set<const Rounding*> for_all;
   for (const Place& place : survey.parts.places) {
-    const Rounding* rounding =
-        place.input ? survey.roundings.at(*place.node, *place.input) : rounding_for_all(survey, place.value);
+    const Rounding* rounding = place.input ? survey.roundings.at(*place.node, *place.input)
+                                           : rounding_for_all(survey, place.value, covered);
     if (!place.input) for_all.insert(rounding);
-    const bool is_covered = place.input && place.site->role != Role::input && for_all.contains(rounding);
+    const bool is_covered = place.input && place.site->role == Role::optional && for_all.contains(rounding);
     wanted[place.site->name] = is_covered ? nullptr : rounding;
   }
   return wanted;
