@@ -41,6 +41,7 @@ class RoundingProbe : public Tap {
     if (exact.numel() == 0) return x;
     // A mask's values stand for minus infinity, so saturating them loses nothing.
     exact = exact.masked_fill(exact < (x.scalar_type() == at::kHalf ? -3e4 : -1e30), 0);
+    if (site.clip) exact = exact.clamp(site.clip->first, site.clip->second);
     const Tensor rounded = quantizer.round(exact);
     const int64_t row_axis = site.is_constant() ? 0 : std::max(site.channel_axis, -exact.dim());
     errors_[&quantizer].push_back(relative_row_errors(exact.flatten(row_axis), rounded.flatten(row_axis)));
