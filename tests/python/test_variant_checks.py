@@ -260,3 +260,37 @@ def test_the_level_of_a_vocabularys_logits_hides_no_fault(capsys, spoil):
     spoil(editing(shuffle_largest), "q4")
     variants = by_mode(run_variants(capsys, *QUICK, "q4", "bnb4", status=1))
     assert (variants["q4"]["passed"], variants["bnb4"]["passed"]) == (False, True)
+
+
+def write_outlier(size):
+    """One channel sets the scale of the activations, and no weight reads it."""
+    text = """(float[N, T, 64] x, bool flag) => (float[N, T, 32] y) { h = Add(x, outlier)
+        y = If(flag) <then_branch = a () => (float[N, T, 32] p) { p = MatMul(h, w) },
+                      else_branch = b () => (float[N, T, 32] q) { m = MatMul(h, w)  q = Neg(m) }> }"""
+    is_first = np.arange(64) == 0
+    write_graph(
+        "in/model.onnx", text, outlier=np.float32(size) * is_first, w=uniform(64, 32) * ~is_first[:, None]
+    )
+
+
+def halve_scales(graph):
+    branches = [attribute.g for node in graph.node for attribute in node.attribute]
+    for tensor in (tensor for part in (graph, *branches) for tensor in part.initializer):
+        if to_array(tensor).dtype.kind == "f" and list(tensor.dims) == [32]:
+            tensor.CopyFrom(from_array(to_array(tensor) / 2, tensor.name))
+
+
+def test_8_bit_weights_are_judged_alone_if_outliers_drown_the_activations(capsys, spoil):
+    write_outlier(700)
+    spoil(editing(halve_scales), "q8")
+    variants = by_mode(run_variants(capsys, *QUICK, "q8", "int8", "uint8", status=1))
+    assert "its weights alone reach only 6.0 dB" in variants["q8"]["reason"]
+    for mode in ("int8", "uint8"):
+        assert variants[mode]["passed"]
+        assert variants[mode]["sqnr_db"] < 10 < 35 < variants[mode]["weights_sqnr_db"]
+    run_variants(capsys, *QUICK, "int8", "--least_sqnr", "10", status=1)
+
+
+def test_sound_weights_do_not_excuse_an_output_that_is_lost(capsys):
+    write_outlier(1e5)
+    assert "SQNR" in by_mode(run_variants(capsys, *QUICK, "int8", status=1))["int8"]["reason"]

@@ -20,7 +20,7 @@ from wrapq.cli.variants_arguments import add_arguments as add_arguments
 from wrapq.cli.variants_arguments import options_from
 from wrapq.cli.variants_summary import as_markdown, as_text
 from wrapq.data.files import data_files
-from wrapq.publishing.checks import FLOAT32
+from wrapq.publishing.closeness import FLOAT32, limits_for
 from wrapq.publishing.conversion import Policy, Source, Variant, convert, data_file
 from wrapq.publishing.isolation import Runtime
 from wrapq.publishing.outline import Outline
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         options_from(arguments),
         not arguments.skip_onnxslim,
         runtimes,
-        arguments.least_sqnr,
+        limits_for(arguments.per_channel, arguments.least_sqnr),
         Hints.of(home, settings),
     )
     with tempfile.TemporaryDirectory(prefix="wrapq-") as folder:
@@ -202,6 +202,9 @@ def _source_fields(source: Source, arguments: argparse.Namespace) -> dict[str, A
 
 def _variant_fields(variant: Variant) -> dict[str, Any]:
     closeness = variant.closeness
+    figures = {
+        name: getattr(closeness, name) for name in ("sqnr_db", "cosine", "agreement", "weights_sqnr_db")
+    }
     return {
         "mode": variant.mode,
         "name": variant.path.name,
@@ -211,8 +214,7 @@ def _variant_fields(variant: Variant) -> dict[str, Any]:
         "files": [str(file) for file in variant.files],
         "bytes": variant.bytes,
         "exact": closeness.sqnr_db == math.inf,
-        "sqnr_db": None if closeness.sqnr_db is None else finite_or_none(closeness.sqnr_db),
-        "agreement": closeness.agreement,
+        **{name: None if figure is None else finite_or_none(figure) for name, figure in figures.items()},
         "worst_output": closeness.output,
         "clamped": variant.clamped,
         "reason": variant.reason,

@@ -107,6 +107,11 @@ def _notes(source: Result, quote: Quote) -> list[str]:
     measured = [one for one in source["variants"] if one["passed"] and one["sqnr_db"] is not None]
     if rough := [one["mode"] for one in measured if one["sqnr_db"] < _ROUGH_SQNR_DB]:
         notes.append(f"Far from float, so try them on your own task: {', '.join(rough)}.")
+    alone = [
+        f"{one['mode']} {sqnr:.1f} dB" for one in measured if (sqnr := one["weights_sqnr_db"]) is not None
+    ]
+    if alone:
+        notes.append(f"Rounded activations cause that at 8 bits. The weights alone give: {', '.join(alone)}.")
     if counts := [f"{one['clamped']} in {one['mode']}" for one in source["variants"] if one["clamped"]]:
         notes.append(f"Constants clamped to float16's range: {', '.join(counts)}.")
     if source["calibration"] is not None:

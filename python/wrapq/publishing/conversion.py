@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ from typing import Any
 import wrapq
 from wrapq.data import Batches
 from wrapq.pipeline import BATCHES_FOR_VERDICT
-from wrapq.publishing.checks import FLOAT32, LEAST_SQNR_DB, Closeness, Mismatch, Reference
+from wrapq.publishing.checks import Mismatch, Reference
+from wrapq.publishing.closeness import FLOAT32, UNCHANGED, Closeness, Limit
 from wrapq.publishing.isolation import Runtime, isolated
 from wrapq.publishing.outline import Outline
 from wrapq.publishing.trials import Hints, Situation
@@ -26,8 +27,7 @@ class Policy:
     options: "wrapq.VariantOptions"
     slims: bool
     runtimes: Sequence[Runtime]
-    # In place of the modes' own.
-    least_sqnr_db: float | None
+    limits: Mapping[str, Limit]
     hints: Hints
 
 
@@ -92,10 +92,7 @@ def convert(source: Source, outline: Outline, policy: Policy, advance: Callable[
         for variant in source.variants:
             is_float = variant.mode == FLOAT32
             write = partial(wrapq.export_onnx, model) if is_float else partial(variants.write, variant.mode)
-            least = policy.least_sqnr_db
-            _publish(
-                variant, write, reference, LEAST_SQNR_DB[variant.mode] if is_float or least is None else least
-            )
+            _publish(variant, write, reference, policy.limits[variant.mode])
             advance()
 
 
@@ -137,7 +134,7 @@ def _slimmed(source: Source, outline: Outline, reference: Reference, folder: Pat
     try:
         isolated("slim", "onnxslim failed", model=outline.files[0], output=file)
         # An older runtime need not load it, since the variants get versions of their own.
-        reference.check(file, LEAST_SQNR_DB[FLOAT32], everywhere=False)
+        reference.check(file, UNCHANGED, everywhere=False)
         model = wrapq.OnnxModel(file)
     except wrapq.Error as error:
         source.remarks.append(f"Went on from the original, not the slimmed graph: {error}")
@@ -147,14 +144,14 @@ def _slimmed(source: Source, outline: Outline, reference: Reference, folder: Pat
 
 
 def _publish(
-    variant: Variant, write: Callable[[Path], wrapq.ExportResult], reference: Reference, least_sqnr_db: float
+    variant: Variant, write: Callable[[Path], wrapq.ExportResult], reference: Reference, limit: Limit
 ) -> None:
     existed = variant.path.exists()
     try:
         with staged(variant.path) as draft:
             written = write(draft)
             variant.bytes, variant.clamped = written.bytes, written.clamped
-            variant.closeness = reference.check(draft, least_sqnr_db)
+            variant.closeness = reference.check(draft, limit)
     except (wrapq.Error, OSError) as error:
         variant.reason, variant.kept = str(error), existed
         if isinstance(error, Mismatch):

@@ -34,6 +34,48 @@ def slim(model: str, output: str) -> None:
     onnxslim.slim(model, output, skip_fusion_patterns=["FusionGemm"], size_threshold=_MOST_FOLDED_BYTES)
 
 
+def unround(model: str, output: str) -> None:
+    """Writes a twin of an 8-bit file, with the same codes and scales, whose activations are not rounded."""
+    import onnx
+
+    proto = onnx.load(model, format="protobuf")
+    _unround(proto.graph, {})
+    onnx.save(proto, output, format="protobuf", save_as_external_data=True)
+
+
+def _unround(graph: Any, outer: dict[str, Any]) -> None:
+    """`outer` has the DynamicQuantizeLinear nodes around the graph, by the names of their codes."""
+    from onnx import TensorProto
+    from onnx.helper import make_node
+
+    roundings = outer | {
+        node.output[0]: node for node in graph.node if node.op_type == "DynamicQuantizeLinear"
+    }
+    nodes = []
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _unround(attribute.g, roundings)
+        codes, weight, zero, weight_zero = [*node.input, "", "", "", ""][:4]
+        rounding = roundings.get(codes) if node.op_type == "MatMulInteger" else None
+        if rounding is None or zero != rounding.output[2]:
+            nodes.append(node)
+            continue
+        steps, stored, level, centred = (f"{node.output[0]}/unrounded_{index}" for index in range(4))
+        nodes += [
+            make_node("Div", [rounding.input[0], rounding.output[1]], [steps]),
+            make_node("Cast", [weight], [stored], to=TensorProto.FLOAT),
+            make_node("Cast", [weight_zero], [level], to=TensorProto.FLOAT)
+            if weight_zero
+            else make_node("Constant", [], [level], value_float=0.0),
+            make_node("Sub", [stored, level], [centred]),
+            make_node("MatMul", [steps, centred], node.output),
+        ]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    graph.ClearField("value_info")
+
+
 def run(
     model: str, names: list[str], choices: list[list[str]], folder: str, threads: int
 ) -> dict[str, object]:
@@ -77,7 +119,7 @@ def _reason(error: Exception, model: str) -> str:
 
 
 def main() -> None:
-    jobs: dict[str, Any] = {job.__name__: job for job in (version, check, slim, run)}
+    jobs: dict[str, Any] = {job.__name__: job for job in (version, check, slim, unround, run)}
     job, answer_file = sys.argv[1:]
     arguments = json.load(sys.stdin)
     try:
