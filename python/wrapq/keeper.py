@@ -28,6 +28,8 @@ class Keeper:
         self.structure = structure
         self.lock = threading.RLock()
         self.is_surveying = False
+        # Why the last survey found nothing.
+        self.failure = ""
 
     def model(self) -> _C.Model:
         for _, binding, path in self._roots:

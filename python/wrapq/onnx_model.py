@@ -61,7 +61,7 @@ class OnnxModel(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OnnxModel":
         twin = memo[id(self)] = self.float_copy()
-        twin.__setstate__(
+        vars(twin).update(
             copy.deepcopy({name: value for name, value in vars(self).items() if name != "native"}, memo)
         )
         if self.native.recipe is not None:

@@ -155,9 +155,9 @@ def _through_site(shell: LayerShell[Any], site: str, x: Tensor) -> Tensor:
 def _placeholder(shell: LayerShell[Any], x: Tensor) -> Tensor:
     if isinstance(shell, QuantLinear):
         torch._check(x.shape[-1] == shell.in_features)
-        return _node("Layer", shell.native.layer.name, x, [*x.shape[:-1], shell.out_features], x.dtype)
+        return _node("Layer", shell.layer().name, x, [*x.shape[:-1], shell.out_features], x.dtype)
     if isinstance(shell, QuantEmbedding):
-        return _node("Layer", shell.native.layer.name, x, [*x.shape, shell.embedding_dim], shell.weight.dtype)
+        return _node("Layer", shell.layer().name, x, [*x.shape, shell.embedding_dim], shell.weight.dtype)
     if isinstance(shell, QuantConv):
         return _convolution(shell, x)
     settings = vars(shell)
@@ -198,4 +198,4 @@ def _convolution(shell: QuantConv, x: Tensor) -> Tensor:
         own.output_padding,
         own.groups,
     ).shape
-    return _node("Layer", shell.native.layer.name, x, shape, x.dtype, output_padding=own.output_padding)
+    return _node("Layer", shell.layer().name, x, shape, x.dtype, output_padding=own.output_padding)

@@ -19,7 +19,7 @@ from wrapq.scopes import Quantizers
 from wrapq.shells.base import Wrapper, outermost_shells
 from wrapq.shells.text_model import Progress
 from wrapq.state_dicts import install_state_hooks
-from wrapq.survey import awaits_survey, end_surveying, survey, survey_on_first_call
+from wrapq.survey import awaits_survey, end_surveying, report_failed_survey, survey, survey_on_first_call
 from wrapq.views import as_model, calibration_view, remember_calibration, transformers_decoder
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -100,6 +100,7 @@ def _usable_device(device: torch.device | str | int | None) -> torch.device | No
 def convert(model: Module, *, progress: Progress | None = None) -> Module:
     """Freezes the scales and rounds the weights, in place. Returns `model`."""
     _C.convert(as_model(model), progress)
+    report_failed_survey(model)
     end_surveying(model)
     return model
 

@@ -63,7 +63,7 @@ def _clip_of(use: Use | None) -> list[float] | None:
         return None
     if use.op == "hardtanh" and len(use.numbers) == 2 and use.numbers[0] <= 0 <= use.numbers[1]:
         return use.numbers
-    return {"relu": [0, math.inf], "relu6": [0, 6]}.get(use.op)
+    return {"relu": [0.0, math.inf], "relu6": [0.0, 6.0]}.get(use.op)
 
 
 class _Finder:

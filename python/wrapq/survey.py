@@ -29,6 +29,17 @@ def end_surveying(model: nn.Module) -> None:
         del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
 
 
+def report_failed_survey(model: nn.Module) -> None:
+    """For a model that could be calibrated all the same."""
+    keeper = keeper_of(model)
+    if keeper is not None and keeper.failure and awaits_survey(model):
+        warnings.warn(
+            "convert: the model's structure could not be followed, so no layers share an input and no batch "
+            f"norm is folded. The cause was {keeper.failure}",
+            stacklevel=3,
+        )
+
+
 def awaits_survey(model: nn.Module) -> bool:
     return _before_call in model._forward_pre_hooks.values()
 
@@ -56,6 +67,8 @@ def survey(model: nn.Module, call: Call | None, peers: _C.Peers, training_norms:
         keeper.is_surveying = True
         try:
             own = b"" if call is None else _findings(model, view, call, training_norms)
+        except Exception as error:  # The real call comes next, and names the cause if it fails too.
+            own, keeper.failure = b"", f"{type(error).__name__}: {error}".partition("\n")[0]
         finally:
             keeper.is_surveying = False
         parts = peers.gather({"findings": torch.tensor(list(own), dtype=torch.uint8)})
@@ -66,11 +79,8 @@ def survey(model: nn.Module, call: Call | None, peers: _C.Peers, training_norms:
 
 
 def _findings(model: nn.Module, view: _C.Model, call: Call, training_norms: set[nn.Module]) -> bytes:
-    try:
-        with DisabledScope(_C.quantizers(view)):
-            flow = Dataflow(model, call)
-    except Exception:  # The real call comes next, and raises this where its cause can be named.
-        return b""
+    with DisabledScope(_C.quantizers(view)):
+        flow = Dataflow(model, call)
     found = structure_of(model, flow, training_norms)
     flow.release()
     return found.to_bytes()

@@ -39,7 +39,13 @@ std::vector<Layer*> idle_layers(Model& model) {
   std::vector<Layer*> layers = model.layers();
   // A decoder calibrates without its head.
   if (model.is_sequential() || std::ranges::none_of(layers, &Layer::has_run)) return {};
-  std::erase_if(layers, [](const Layer* layer) { return layer->has_run || !layer->weight_site.quantizer; });
+  // A table that is kept only to be tied, as in T5, is in use through the others.
+  std::set<const Quantizer*> in_use{nullptr};
+  for (const Layer* layer : layers) {
+    if (layer->has_run) in_use.insert(layer->weight_site.quantizer.get());
+  }
+  std::erase_if(layers,
+                [&](const Layer* layer) { return in_use.contains(layer->weight_site.quantizer.get()); });
   return layers;
 }
 

@@ -1,6 +1,7 @@
 #include "wrapq/core/structure.h"
 
 #include <ATen/TensorOperators.h>
+#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 
@@ -75,6 +76,8 @@ void fold_batch_norm(Layer& layer, const BatchNormTerms& norm) {
     fail("fold_batch_norm: '{}' must be a Linear or a convolution that no step or other norm has changed.",
          layer.name);
   }
+  // A later backward pass needs the terms, and refuses inference tensors.
+  const c10::InferenceMode ordinary_tensors(false);
   const int64_t outputs = layer.weight.size(layer.weight_site.channel_axis);
   const auto term = [&](const Tensor& values) {
     if (!values.defined() || values.sizes() != at::IntArrayRef{outputs})

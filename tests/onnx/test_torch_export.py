@@ -1,5 +1,6 @@
 """Modules that go through torch.onnx.export: their inputs, outputs and axes."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -142,6 +143,17 @@ def test_every_kind_of_wrapper(target, tmp_path):
     assert "BatchNormalization" not in file.ops()
     if target == "onnxruntime":
         assert (file.kernels()["QLinearConv"], file.kernels()["Relu"]) == (2, 0)
+
+
+def test_a_prepared_file_is_copied_and_printed(tmp_path):
+    x = torch.randn(16, 8)
+    wrapq.export_onnx(wrapq.QuantLinear(nn.Linear(8, 8)), tmp_path / "float.onnx", x)
+    q = wrapq.quantize(tmp_path / "float.onnx", "w8a8", x)
+    twin, loaded = copy.deepcopy(q), wrapq.prepare(tmp_path / "float.onnx")
+    loaded.load_state_dict(q.state_dict())
+    for other in (twin, loaded):
+        assert torch.equal(other(x)["output"], q(x)["output"])
+    assert "weight_quantizer" in str(twin)
 
 
 def test_dinov3_has_120_quantized_tensors(tmp_path):

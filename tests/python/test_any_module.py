@@ -1,5 +1,6 @@
 """What `prepare` makes of the layers and the structure of any module."""
 
+import threading
 import warnings
 
 import pytest
@@ -145,6 +146,17 @@ def test_layers_that_read_one_tensor_share_a_quantizer(by_calling):
     found = wrapq.quantizers(q)
     assert [name for name in found if "input" in name] == ["a.input_quantizer", "c.input_quantizer"]
     assert found["b.input_quantizer"].range().high == x.max()
+
+
+def test_a_call_that_cannot_be_followed_is_named(sqnr):
+    model, x = (
+        siblings(lambda net, pair: net.a(pair[0]) + net.b(pair[0]) + net.c(pair[0])),
+        torch.randn(16, 8),
+    )
+    call = ([x, threading.Lock()],)
+    with pytest.warns(UserWarning, match="structure could not be followed.*lock"):
+        q = wrapq.quantize(model, PLAIN, [call])
+    assert sqnr(model(*call), q(*call)) > 25
 
 
 def test_a_tensor_that_was_written_to_is_another():
@@ -373,6 +385,16 @@ def test_a_weight_that_is_read_directly_is_named_and_saved(both_ways, tmp_path):
     assert "b.weight_quantizer" not in wrapq.quantizers(q)
     wrapq.save(q, tmp_path)
     assert torch.equal(wrapq.load(tmp_path, siblings(function))(x), q(x))
+
+
+def test_a_table_that_is_only_tied_is_not_named():
+    model = tied()
+    model.shared = nn.Embedding(40, 32)
+    model.shared.weight = model.table.weight
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        q = wrapq.quantize(model, "w8a8", torch.randint(40, (4, 9)))
+    assert len(wrapq.quantizers(q)) == 1
 
 
 def test_a_layer_that_never_ran_is_named(both_ways):

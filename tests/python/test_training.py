@@ -59,6 +59,14 @@ def test_weights_and_scales_learn(q, sqnr):
     assert not any(torch.equal(each.scale, scales[name]) for name, each in wrapq.quantizers(q).items())
 
 
+def test_a_model_quantized_in_inference_mode_trains():
+    model = build()
+    with torch.inference_mode():
+        q = wrapq.quantize(model, wrapq.Recipe(**FOUR_BITS), IDS.split(2))
+    wrapq.begin_training(q)
+    assert train(q, 1) > train(q, 40)
+
+
 def test_scales_can_stay_fixed(q):
     scale = wrapq.quantizers(q)["subclass.weight_quantizer"].scale.clone()
     assert wrapq.begin_training(q, learn_scales=False) == []

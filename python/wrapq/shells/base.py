@@ -25,14 +25,19 @@ def parameters_of(module: nn.Module) -> Tensors:
 
 
 def uncompiled(function: Method) -> Method:
-    """Makes `torch.compile` call the function as it is."""
+    """Makes `torch.compile` call the function as it is.
+
+    These are the marks that `torch.compiler.disable` goes by. That would import the compiler along with wrapq.
+    """
 
     @functools.wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
-        # Not as a decorator, which would import the compiler along with wrapq.
-        run = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
-        return run(*args, **kwargs)
+        return function(*args, **kwargs)
 
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(entry.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(entry)["_torchdynamo_disable"] = True
     return cast(Method, entry)
 
 
@@ -114,12 +119,12 @@ class Wrapper(nn.Module, Generic[Native]):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["native"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"native": state["_binding"].parts[state["_path"]]})
+        vars(self).update(state, native=state["_binding"].parts[state["_path"]])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper[Native]":
         twin = memo[id(self)] = type(self).__new__(type(self))

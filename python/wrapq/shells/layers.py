@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -70,6 +70,10 @@ class LayerShell(Wrapper[Native]):
         """Computes with another module's parameters from now on, whatever replaces them there."""
         self._parameters = self._binding.owners[""] = parameters
 
+    def layer(self) -> _C.Layer:
+        """For a shell that has a weight matrix."""
+        return cast(_C.Layer, self.native.layer)
+
     def whole_weight(self) -> Tensor:
         """The parameter that the weight is all or part of."""
         owner = self._binding.owners[self._path]
@@ -100,7 +104,7 @@ class QuantLinear(LayerShell[_C.QuantLinear], over=_C.QuantLinear):
         self.out_features, self.in_features = self.weight.shape
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, bias={self.native.layer.bias is not None}"
+        return f"{self.in_features}, {self.out_features}, bias={self.layer().bias is not None}"
 
 
 class QuantLinearPart(QuantLinear):
