@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 import wrapq
 
+EPOCHS = 15
+
 
 def block(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
@@ -31,9 +33,8 @@ def network() -> nn.Module:
     )
 
 
-def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int, rate: float) -> None:
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(images)).split(50)]
-    optimizer = torch.optim.Adam(model.parameters(), rate)
+def train(model: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, labels: Tensor) -> None:
+    batches = [rows for _ in range(EPOCHS) for rows in torch.randperm(len(images)).split(50)]
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     model.train()
     for rows in batches:
@@ -58,14 +59,16 @@ def main() -> None:
         print(f"{name:24}{(model(test_images).argmax(1) == test_labels).float().mean():.1%} right")
 
     model = network()
-    train(model, images, labels, epochs=15, rate=1e-2)
+    train(model, torch.optim.Adam(model.parameters(), 1e-2), images, labels)
     report("float", model)
 
     q = wrapq.quantize(model, wrapq.Recipe(weights="int4", inputs="uint4", steps=[]), images.split(100))
     report("4 bits, rounded", q)
 
-    wrapq.begin_training(q)  # adds the scales to q.parameters()
-    train(q, images, labels, epochs=10, rate=3e-3)
+    weights = list(q.parameters())
+    scales = wrapq.begin_training(q)
+    optimizer = torch.optim.Adam([{"params": weights, "lr": 5e-3}, {"params": scales, "lr": 1e-2}])
+    train(q, optimizer, images, labels)
     wrapq.end_training(q)
     report("4 bits, after training", q)
 
