@@ -126,18 +126,29 @@ def _export(flat: _Flattened, outputs: list[str], axes: dict[str, dict[int, str]
         raise _C.Error(f"export_onnx: torch.onnx.export cannot export this model: {reason}") from error
     finally:
         takeover.reset(token)
+    _name_axes(program, axes, None if required else flat.example)
+    return program
+
+
+def _name_axes(program: Any, axes: dict[str, dict[int, str]], fallback: dict[str, Tensor] | None) -> None:
+    """An axis that the model fixes is an error, unless it has its size in `fallback`."""
+    # The exporter keeps a symbol even for an axis that it has found to have one size.
+    ranges = program.exported_program.range_constraints.items()
+    fixed = {str(symbol): int(span.lower) for symbol, span in ranges if span.lower == span.upper}
     labels = {}
     for value in program.model.graph.inputs:
         for axis, label in axes.get(value.name, {}).items():
-            if not isinstance(value.shape[axis], int):
-                labels[value.shape[axis].value] = label
-            elif required:
+            dim = value.shape[axis]
+            size = dim if isinstance(dim, int) else fixed.get(dim.value)
+            if size is None:
+                labels[dim.value] = label
+            elif fallback is not None and fallback[value.name].size(axis) == size:
+                value.shape = type(value.shape)([*value.shape[:axis], size, *value.shape[axis + 1 :]])
+            else:
                 raise _C.Error(
-                    f"export_onnx: the model fixes axis {axis} of '{value.name}' at {value.shape[axis]}, "
-                    "so it cannot be dynamic."
+                    f"export_onnx: the model fixes axis {axis} of '{value.name}' at {size}, so it cannot be dynamic."
                 )
     program.rename_axes(labels)
-    return program
 
 
 def _node(

@@ -38,7 +38,7 @@ def test_from_float_to_a_file(name, sqnr, tmp_path):
 
     if name in NOT_EXPORTABLE:
         return
-    file = export(q, tmp_path, example=batch)
+    file = export(q, tmp_path, example=make_batch(2))
     in_file = dict(zip(outputs, file(**batch).values(), strict=True))
     actual = in_file[lead]
     # Far closer to the simulation than that is to the float model.

@@ -97,10 +97,11 @@ class Function(nn.Module):
         return self.function(self.layer(x))
 
 
-def test_a_batch_that_the_model_fixes(tmp_path):
-    x = torch.randn(1, 8)
-    q = wrapq.quantize(Function(lambda y: y.view(2, 4)), "w8a8", x)
-    assert export(q, tmp_path, example=x).shapes() == {"input": [1, 8], "output": [2, 4]}
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_batch_that_the_model_fixes(rows, tmp_path):
+    x = torch.randn(rows, 8)
+    q = wrapq.quantize(Function(lambda y: y.view(2 * rows, 4)), "w8a8", x)
+    assert export(q, tmp_path, example=x).shapes() == {"input": [rows, 8], "output": [2 * rows, 4]}
     with pytest.raises(wrapq.Error, match="fixes axis 1 of 'input' at 8"):
         wrapq.export_onnx(q, tmp_path / "other.onnx", x, dynamic_axes={"input": [1]})
 

@@ -36,7 +36,7 @@ def uncompiled(function: Method) -> Method:
 
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(entry.__code__, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(cast(Any, entry).__code__, frames._FrameExecStrategy(skip, skip))
     vars(entry)["_torchdynamo_disable"] = True
     return cast(Method, entry)
 
