@@ -1,8 +1,10 @@
 #pragma once
 
 #include "wrapq/analysis/compare.h"
+#include "wrapq/analysis/metrics.h"
 #include "wrapq/analysis/quantizer_table.h"
 #include "wrapq/analysis/step_summary.h"
+#include "wrapq/analysis/study.h"
 #include "wrapq/analysis/verdict.h"
 #include "wrapq/core/checkpoint.h"
 #include "wrapq/core/pipeline.h"

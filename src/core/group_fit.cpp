@@ -19,9 +19,6 @@ constexpr int64_t kExtremeRows = 32;
 constexpr int64_t kHeldOutRows = 1024;
 constexpr int64_t kProbeRows = 256;
 constexpr int64_t kProbeOutputs = 192;
-/// A decoder waits for its weights. Any other model waits for its operations, and beside an integer kernel
-/// those in float, each a pass through memory, cost this many times more.
-constexpr double kCostBesideIntegers = 10;
 
 Tensor longest_rows(const Tensor& rows) {
   const Tensor norms = at::linalg_vector_norm(rows, 2, {1});
@@ -170,7 +167,6 @@ double GroupFit::price(const Conditioning& candidate) const {
   if (candidate.factor.defined() && !group_.fold && !group_.divides_freely) added += kOperationsInPass;
   if (candidate.centre.defined() && !group_.centres_freely) added += 2 * kOperationsInPass;
   if (candidate.mix.defined()) added += kOperationsInPass + static_cast<double>(candidate.mix.size(0));
-  if (!model_.is_sequential() && group_.layers.front()->has_integer_operands()) added *= kCostBesideIntegers;
   return price_of(added / static_cast<double>(weight_.size(0)));
 }
 

@@ -192,8 +192,7 @@ class OutlineFilling {
   }
 
   Name product(const Name& x, const Layer& layer, const Tensor& bias, const onnx::TensorShapeProto& shape) {
-    const Name y =
-        graph_.add("MatMul", {x, graph_.add("Transpose", {weight_of(layer)}, {{"perm", Ints{1, 0}}})});
+    Name y = graph_.add("MatMul", {x, graph_.add("Transpose", {weight_of(layer)}, {{"perm", Ints{1, 0}}})});
     const int rank = shape.dim_size();
     const bool is_fixed =
         std::ranges::all_of(shape.dim(), [](const auto& dim) { return dim.has_dim_value(); });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <string>
 #include <utility>
 
@@ -19,14 +20,14 @@ class ConditioningChoice {
         best_(std::move(without)),
         note_{std::move(step), fit.group().name(), false, "no gain worth its cost"} {
     note_.error_before = note_.error_after = fit.error(best_);
-    cost_ = note_.error_before * fit.price(best_) / kLeastGain;
+    cost_ = cost_of(best_, note_.error_before) / kLeastGain;
   }
 
   /// Returns whether it is the best so far.
   bool offer(const Conditioning& candidate, const std::string& detail) {
     const double error = fit_.error(candidate);
-    if (!(error * fit_.price(candidate) < cost_)) return false;
-    cost_ = error * fit_.price(candidate);
+    if (!(cost_of(candidate, error) < cost_)) return false;
+    cost_ = cost_of(candidate, error);
     best_ = candidate;
     note_.applied = true;
     note_.detail = detail;
@@ -43,6 +44,15 @@ class ConditioningChoice {
   }
 
  private:
+  /// A decoder waits for its weights. Any other model waits for its operations, and beside an integer kernel
+  /// those in float are dear, so they must also remove an error that is large in itself.
+  double cost_of(const Conditioning& candidate, double error) const {
+    constexpr double kErrorWorthDoubleWork = 5e-3;
+    const double price = fit_.price(candidate);
+    const bool is_dear = !fit_.model().is_sequential() && fit_.group().layers.front()->has_integer_operands();
+    return error * price + (is_dear ? kErrorWorthDoubleWork * (std::sqrt(price) - 1) : 0);
+  }
+
   GroupFit& fit_;
   Conditioning best_;
   StepNote note_;

@@ -98,7 +98,10 @@ void share_out_time(const Deployed& plain, Model& model, const std::vector<Part>
   const auto times = plain.file->profile(plain.batch);
   double total = 0;
   for (const auto& time : times) total += time.kernel.milliseconds;
-  if (total <= 0) return study.not_measured.push_back("Where the time goes: the runtime gave no profile.");
+  if (total <= 0) {
+    study.not_measured.emplace_back("Where the time goes: the runtime gave no profile.");
+    return;
+  }
   std::map<std::string, double> by_op;
   double quantized = 0;
   for (Trial& part : study.parts) part.time_share = 0;
@@ -126,7 +129,10 @@ bool is_file(Model& model) { return dynamic_cast<OnnxModel*>(&model) != nullptr;
 void measure_time(const Subject& subject, const Subject::Candidate& everything,
                   const Subject::Candidate* neutral, const std::vector<Part>& parts, Study& study,
                   const Progress& progress) {
-  if (!subject.runtime) return study.not_measured.push_back("Speed: no runtime was given.");
+  if (!subject.runtime) {
+    study.not_measured.emplace_back("Speed: no runtime was given.");
+    return;
+  }
   const c10::TempDir folder = c10::make_tempdir("wrapq-");
   const auto clear = c10::make_scope_exit([&] {
     for (std::error_code ignored; const auto& file : fs::directory_iterator(folder.name, ignored))

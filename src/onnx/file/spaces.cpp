@@ -16,7 +16,8 @@ class SpaceWalk {
   SpaceWalk(const Parts& parts, const FileLayer& start)
       : parts_(parts), channels_(start.layer.weight.size(0)), rank_(start.layer.weight.dim()) {
     reach(start.output);
-    for (size_t i = 0; i < values.size(); ++i) visit(Name(values[i]));
+    // A visit adds to the values.
+    for (size_t next = 0; next < values.size();) visit(Name(values[next++]));
   }
 
   ChannelSpace space;

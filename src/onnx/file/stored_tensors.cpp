@@ -144,7 +144,7 @@ std::optional<Constant> StoredTensors::take(TensorProto& tensor) {
   if (reinterpret_cast<uintptr_t>(bytes.const_data_ptr()) % width != 0) bytes = bytes.clone();
   const Tensor values =
       bytes.numel() == 0 ? at::empty(constant.dims, *dtype) : bytes.view(*dtype).view(constant.dims);
-  constant.load = [values] { return values; };
+  constant.load = [values] { return Tensor(values); };
   return constant;
 }
 
