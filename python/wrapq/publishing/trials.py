@@ -84,7 +84,7 @@ class Situation:
 
 def choices_of_trials(outline: Outline, hints: Hints, real: list[Feed]) -> list[list[Feed]]:
     """Each choice has the `real` batches, and a made-up one for each situation that they leave out."""
-    if odd := [given.name for given in outline.inputs if not isinstance(given.dtype, torch.dtype)]:
+    if odd := [given.name for given in outline.inputs if given.dtype is None]:
         raise _C.Error(f"its input '{odd[0]}' is no tensor of numbers, so it cannot be run and checked.")
     covered = set(map(Situation.of, real))
     choices = {}
@@ -197,20 +197,20 @@ def _axes(given: GraphInput) -> Sequence[int | str]:
 
 def _media_size(given: GraphInput, axis: int, symbol: str, guess: _Guess) -> int | None:
     rank = len(_axes(given))
-    is_image = rank >= 4 and given.dtype.is_floating_point and "mask" not in given.name
+    is_image = rank >= 4 and _is_float(given) and "mask" not in given.name
     if "channel" in symbol or (is_image and axis == rank - 3 and fixed_size(given, -1) not in (1, 3)):
         return guess.channels
     if "height" in symbol or "width" in symbol or (is_image and axis >= rank - 3):
         return guess.side
     if given.name == "input_features" and rank == 3 and fixed_size(given, -1) in (None, guess.frames):
         return guess.bands if axis == 1 else guess.frames
-    if (
-        given.dtype.is_floating_point
-        and axis == rank - 1
-        and any(word in given.name for word in _SOUND_NAMES)
-    ):
+    if _is_float(given) and axis == rank - 1 and any(word in given.name for word in _SOUND_NAMES):
         return guess.samples
     return None
+
+
+def _is_float(given: GraphInput) -> bool:
+    return given.dtype is not None and given.dtype.is_floating_point
 
 
 def _feed(outline: Outline, hints: Hints, shapes: dict[str, list[int]], way: Situation) -> Feed:
@@ -224,7 +224,7 @@ def _feed(outline: Outline, hints: Hints, shapes: dict[str, list[int]], way: Sit
             return torch.full(shape, switches[name])
         if "mask" in name:
             return _padding_mask(shape)
-        if given.dtype.is_floating_point:
+        if _is_float(given):
             noise = torch.randn(shape, generator=random)
             # A few numbers alone are settings, such as a speed, and those are near 1.
             return noise if len(shape) > 1 else (noise / 8).exp()
