@@ -1,6 +1,8 @@
 # Each target installs what it needs. The C++ build is in build/, and the Python environment in .venv/.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+# So many sources are compiled as one, which spares LibTorch's headers. 1 rebuilds sooner after an edit.
+UNITY ?= 12
 MODEL ?= HuggingFaceTB/SmolLM2-135M
 # Debian's default, 14, cannot read C++23.
 CLANG_FORMAT ?= clang-format-22
@@ -49,7 +51,7 @@ $(CURDIR)/build/onnxruntime:
 	micromamba create --yes --quiet --prefix $@ --channel conda-forge onnxruntime-cpp
 
 configure: .venv/installed | packages $(ONNXRUNTIME)
-	$(CONFIGURE) -B build
+	$(CONFIGURE) -B build -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=$(UNITY)
 
 demo: all
 	$(BIN)/wrapq quantize $(MODEL) -o build/demo/model.onnx

@@ -40,10 +40,16 @@ def onnxruntime_writer(source: Path) -> Callable[[Path], None]:
             kind = QuantType.QUInt8 if mode == "uint8" or (mode == "q8" and has_conv) else QuantType.QInt8
             return quantize_dynamic(model, output, weight_type=kind, extra_options={"MatMulConstBOnly": True})
         if mode != "fp16":
-            quantizer = MatMulBnb4Quantizer(model, 1, 64) if mode == "bnb4" else MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True)
+            quantizer = (
+                MatMulBnb4Quantizer(model, 1, 64)
+                if mode == "bnb4"
+                else MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True)
+            )
             quantizer.process()
             model = quantizer.model.model
-        return onnx.save(convert_float_to_float16(model, keep_io_types=True) if mode.endswith("16") else model, output)
+        return onnx.save(
+            convert_float_to_float16(model, keep_io_types=True) if mode.endswith("16") else model, output
+        )
 
     def write(folder: Path) -> None:
         for mode in MODES:
@@ -52,7 +58,9 @@ def onnxruntime_writer(source: Path) -> Callable[[Path], None]:
     return write
 
 
-def timed(writer: Callable[[Path], Callable[[Path], None]], source: Path, folder: Path) -> tuple[float, int, int]:
+def timed(
+    writer: Callable[[Path], Callable[[Path], None]], source: Path, folder: Path
+) -> tuple[float, int, int]:
     """The seconds, and the peak memory in MiB before and after."""
     write = writer(source)
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
@@ -91,7 +99,10 @@ def main() -> None:
     parser.add_argument("--home", help="the name or folder that has the tokenizer or the preprocessor")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-        for name, writer, folder in (("wrapq", wrapq_writer, ours), ("ONNX Runtime", onnxruntime_writer, theirs)):
+        for name, writer, folder in (
+            ("wrapq", wrapq_writer, ours),
+            ("ONNX Runtime", onnxruntime_writer, theirs),
+        ):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 seconds, before, peak = pool.apply(timed, (writer, arguments.model, Path(folder)))
             print(f"{name}: {seconds:.1f} s, at most {peak} MiB, of which imports take {before}", flush=True)

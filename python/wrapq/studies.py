@@ -136,7 +136,9 @@ def _subject(
         batches = [view.batch_for(Call.of(batch)) for batch in measuring]
         return view.model, batches, partial(_write, quantized, measuring[0])
 
-    return _C.Subject(candidate, runtime and runtime.open, runtime and runtime.profile)
+    if runtime is None:
+        return _C.Subject(candidate, None, None)
+    return _C.Subject(candidate, runtime.open, runtime.profile)
 
 
 def _write(model: nn.Module, example: Batch, path: Path) -> None:

@@ -155,6 +155,9 @@ class Lowering {
     if (source->op_type() == kMarker) return !have_same_grid(quantizer_of(*source), quantizer_of(marker));
     if (source->op_type() == "Softmax") return true;
     if (source->op_type() != "MatMul") return false;
+    // Before a Q, a product with only its weight rounded does not become a MatMulNBits.
+    const Layer* layer = layer_of(weight_of_product(*source));
+    if (layer != nullptr && layer->runtime_input_block() > 0) return true;
     // Before a Q, a product stays on integers only if that Q is its one reader and gives the input's type.
     const auto& quantizer = quantizer_of(marker);
     return activation_type(quantizer, target_) != onnx::TensorProto::UINT8 || quantizer.spec().dynamic ||

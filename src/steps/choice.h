@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 #include <utility>
@@ -45,12 +46,17 @@ class ConditioningChoice {
 
  private:
   /// A decoder waits for its weights. Any other model waits for its operations, and beside an integer kernel
-  /// those in float are dear, so they must also remove an error that is large in itself.
+  /// those in float are dear, so they must remove an error that is large in itself, or nearly all of a small
+  /// one.
   double cost_of(const Conditioning& candidate, double error) const {
     constexpr double kErrorWorthDoubleWork = 5e-3;
+    constexpr double kCostBesideIntegers = 10;
     const double price = fit_.price(candidate);
-    const bool is_dear = !fit_.model().is_sequential() && fit_.group().layers.front()->has_integer_operands();
-    return error * price + (is_dear ? kErrorWorthDoubleWork * (std::sqrt(price) - 1) : 0);
+    if (fit_.model().is_sequential() || !fit_.group().layers.front()->has_integer_operands())
+      return error * price;
+    const double added = std::sqrt(price) - 1;
+    return std::min(error * price + kErrorWorthDoubleWork * added,
+                    error * price_of(kCostBesideIntegers * added));
   }
 
   GroupFit& fit_;

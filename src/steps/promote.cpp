@@ -12,8 +12,7 @@ namespace {
 constexpr size_t kInputsForEachPromoted = 20;
 /// A promoted layer runs slower, so its error must be this many times the typical input's.
 constexpr double kLeastExcess = 3;
-/// Where errors cannot be weighed by their share of a stream, one below this is not worth the time. Twice as
-/// many of those above it may then be promoted.
+/// Where errors cannot be weighed by their share of a stream, one below this is not worth the time.
 constexpr double kLeastError = 2e-3;
 constexpr size_t kLinearGroupsForEachLoneConvolution = 8;
 /// Notes outlast a killed run, so they carry each writer's share of the residual stream to the end.
@@ -101,13 +100,12 @@ class Promote : public Step {
     if (ranked.empty()) return;
     std::ranges::stable_sort(ranked, std::greater(), &StepNote::error_before);
     const double typical = ranked[ranked.size() / 2].error_before;
-    const bool is_weighed = fit.model.residual_stream().has_value();
-    ranked.resize(ranked.size() / (is_weighed ? kInputsForEachPromoted : kInputsForEachPromoted / 2));
+    ranked.resize(ranked.size() / kInputsForEachPromoted);
 
     std::map<std::string, Group> groups;
     for (const Group& group : fit.model.groups()) groups[group.name()] = group;
     const std::optional<Spec> wide = wide_spec(fit.model.preparation()->recipe);
-    const double least_error = is_weighed ? 0 : kLeastError;
+    const double least_error = fit.model.residual_stream() ? 0 : kLeastError;
     for (const StepNote& note : ranked) {
       if (note.error_before < std::max(kLeastExcess * typical, least_error)) break;
       promote_input(groups.at(note.place), wide);

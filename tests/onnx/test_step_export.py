@@ -86,10 +86,10 @@ def test_a_promoted_input(preset, make_model, tmp_path):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("shape", [(-1, 64), (-1, 4, 64)], ids=["rows", "tokens"])
+@pytest.mark.parametrize("shape", [(-1, 128), (-1, 4, 128)], ids=["rows", "tokens"])
 def test_a_centred_and_mixed_mlp(shape, preset, tmp_path):
-    data, x = [x.view(shape) for x in batches(features)], features(seed=99).view(shape)
-    q = wrapq.quantize(mlp(bias=False), preset, data)
+    x, *data = (features(width=128, seed=seed).view(shape) for seed in (99, *range(8)))
+    q = wrapq.quantize(mlp(128, bias=False), preset, data)
     if preset == "w8a8":
         assert "centred" in notes(q, "smooth")["0"].detail
         assert "hadamard" in applied(q)

@@ -34,7 +34,7 @@ def test_nodes_are_named_after_modules_and_all_used(quantized, tmp_path):
 def test_same_model_gives_same_bytes(llama, quantized, make_ids, tmp_path):
     first = wrapq.export_onnx(quantized, tmp_path / "first.onnx")
     wrapq.export_onnx(wrapq.quantize(llama, "w8a8", [make_ids()]), tmp_path / "second.onnx")
-    assert first == ([tmp_path / "first.onnx"], (tmp_path / "first.onnx").stat().st_size)
+    assert (first.files, first.bytes) == ([tmp_path / "first.onnx"], (tmp_path / "first.onnx").stat().st_size)
     assert (tmp_path / "first.onnx").read_bytes() == (tmp_path / "second.onnx").read_bytes()
 
 

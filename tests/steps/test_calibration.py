@@ -261,7 +261,7 @@ def test_gradients_follow_the_float_models(preset, mode, hard_llama):
 
 def test_the_gradient_of_a_centred_layer_is_that_of_the_plain_one(sqnr):
     model, x = mlp()[:1], features(seed=99)
-    q = wrapq.quantize(model, wrapq.Recipe(steps=["smooth"]), batches(features))
+    q = wrapq.quantize(model, wrapq.Recipe(steps=["smooth"], inputs="uint5"), batches(features))
     assert "centred" in notes(q, "smooth")["0"].detail
     for each in (model, q):
         each(x).sum().backward()

@@ -52,8 +52,8 @@ def gain_db(sqnr):
     ("step", "make", "fields", "least_db"),
     [
         ("smooth", outlier_channel, {}, 3),
-        ("smooth", offsets, {}, 15),
-        ("hadamard", spikes, {}, 3),
+        ("smooth", offsets, {"inputs": "uint4"}, 15),
+        ("hadamard", spikes, {"inputs": "uint5"}, 3),
         ("gptq", few_directions, {"weights": "int4"}, 5),
         ("gptq", few_directions, {"inputs": "uint16"}, 5),
         ("correct_bias", offsets, {"weights": "int4"}, 15),

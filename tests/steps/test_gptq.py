@@ -145,8 +145,8 @@ def tied_layers():
 
 @pytest.mark.parametrize(
     "make",
-    [tied_layers, lambda: nn.Sequential(nn.Unflatten(1, (8, 8)), nn.Conv1d(8, 8, 3))],
-    ids=["tied", "conv"],
+    [tied_layers, lambda: nn.Sequential(nn.Unflatten(1, (8, 8)), nn.Conv1d(8, 8, 3, groups=2))],
+    ids=["tied", "grouped conv"],
 )
 def test_a_layer_that_steps_pass_over_has_a_note(make):
     model = make()

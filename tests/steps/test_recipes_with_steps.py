@@ -63,7 +63,8 @@ def test_a_skipped_input_stays_in_float(check):
     ids=lambda spec: spec.describe(),
 )
 def test_overridden_weights(spec, pattern, preset, check):
-    quantizer = wrapq.quantizers(check(preset, overrides={pattern: spec}))[
+    target = "tensorrt" if spec.format == "fp4_e2m1" else "onnxruntime"
+    quantizer = wrapq.quantizers(check(preset, target=target, overrides={pattern: spec}))[
         "model.layers.1.mlp.up_proj.weight_quantizer"
     ]
     groups = -(-64 // spec.group_size) if spec.group_size else 1

@@ -4,7 +4,6 @@ import pytest
 import torch
 from hard_models import (
     applied,
-    batches,
     calibrated,
     features,
     harden,
@@ -165,10 +164,11 @@ def test_a_decoder_layer_alone(tiny_model, step, sqnr):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("step", ["smooth", "hadamard", "gptq", "correct_bias", "all"])
 def test_a_plain_mlp(step, bias, sqnr):
-    model, x = mlp(bias=bias), features(seed=99)
+    # Wide enough for a mix to earn its operations.
+    model, (x, *data) = mlp(128, bias), [features(width=128, seed=seed) for seed in (99, *range(8))]
     steps = ["smooth", "hadamard", "gptq"] if step == "all" else [step]
     recipe = wrapq.Recipe(steps=steps, **({} if step in {*TRANSFORMS, "all"} else COARSE))
-    for q in stages(model, recipe, batches(features), steps):
+    for q in stages(model, recipe, data, steps):
         assert sqnr(model(x), q(x)) > SAME_DB
         assert sqnr(model(x[0]), q(x[0])) > SAME_DB
     if "smooth" in steps:

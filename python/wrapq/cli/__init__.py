@@ -12,10 +12,17 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from wrapq import _C
-from wrapq.cli import compare, diff, inspect, quantize, variants
+from wrapq.cli import compare, diff, inspect, quantize, study, variants
 from wrapq.cli.ranks import joined_ranks, own_rank
 
-_COMMANDS = {"quantize": quantize, "compare": compare, "inspect": inspect, "diff": diff, "variants": variants}
+_COMMANDS = {
+    "quantize": quantize,
+    "compare": compare,
+    "inspect": inspect,
+    "diff": diff,
+    "study": study,
+    "variants": variants,
+}
 _FAILED = 1
 _BAD_INPUT = 2
 _INTERRUPTED = 130

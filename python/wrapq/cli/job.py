@@ -100,7 +100,7 @@ def _job_for(
     if data is not None:
         _check_data(prepared, data, arguments.data)
         watch.lap(_STAGE, "open the data")
-    return Job(prepared, calibration, data, float_files, recipe, found and str(found))
+    return Job(prepared, calibration, data, float_files, recipe, None if found is None else str(found))
 
 
 def _has_goal(arguments: argparse.Namespace) -> bool:

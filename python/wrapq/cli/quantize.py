@@ -136,7 +136,9 @@ def _calibrate(
 def _verdict(job: Job, is_calibrated: bool, progress: Progress) -> wrapq.Verdict | str:
     """Or why there is none."""
     model = job.model
-    if isinstance(model, wrapq.OnnxModel) and not any(out.dtype.is_floating_point for out in model.outputs):
+    if isinstance(model, wrapq.OnnxModel) and not any(
+        out.dtype and out.dtype.is_floating_point for out in model.outputs
+    ):
         return "the model has no float output"
     data: Iterable[Feed] | None = job.data
     if data is None and not is_calibrated and job.calibration is not None:

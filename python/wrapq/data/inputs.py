@@ -18,7 +18,9 @@ class GraphInput(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def dtype(self) -> torch.dtype: ...
+    def dtype(self) -> torch.dtype | None:
+        """None if it is no tensor, such as a sequence."""
+
     @property
     def shape(self) -> Sequence[int | str] | None:
         """A dynamic axis is a string. None if even the rank is unknown."""
