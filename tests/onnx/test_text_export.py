@@ -115,7 +115,7 @@ def test_4_bit_layers_are_packed_and_run_as_matmul_n_bits(llama, quantize, tmp_p
     ids=lambda spec: spec.describe(),
 )
 def test_tied_table_is_stored_once(llama, table, quantize, make_ids, tmp_path):
-    quantized = quantize(llama, wrapq.Recipe("w8a8", overrides={"*.embed_tokens.weight_quantizer": table}))
+    quantized = quantize(llama, wrapq.Recipe("w8a8", tables=table))
     file = export(quantized, tmp_path)
     assert sum(math.prod(tensor.dims) == 128 * 64 for tensor in file.initializers().values()) == 1
     ids = make_ids(16, 6)
@@ -125,7 +125,8 @@ def test_tied_table_is_stored_once(llama, table, quantize, make_ids, tmp_path):
 def test_skipped_layers_stay_float(llama, quantize, make_ids, tmp_path):
     quantized = quantize(llama, wrapq.Recipe("w8a8", skip=["*.k_proj", "*.embed_tokens", "lm_head"]))
     file = export(quantized, tmp_path)
-    assert file.initializers()["model.layers.1.self_attn.k_proj.weight"].data_type == onnx.TensorProto.FLOAT
+    types = [tensor.data_type for name, tensor in file.initializers().items() if "k_proj.weight" in name]
+    assert types == 2 * [onnx.TensorProto.FLOAT]
     assert sum(math.prod(tensor.dims) == 128 * 64 for tensor in file.initializers().values()) == 1
     assert file.integer_products() == 2 * (PROJECTIONS - 1)
     ids = make_ids(16, 6)

@@ -1,0 +1,67 @@
+"""Times the ranking of a language model's layers, and sets a searched mix beside uniform precision of its size."""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from accuracy import Judge, simulated, windows_of
+from torch import Tensor, nn
+
+import wrapq
+
+ENDS = ["*.embed_tokens", "lm_head"]
+
+
+def rank_layers(model: transformers.PreTrainedModel, calibration: list[Tensor], data: list[Tensor]) -> None:
+    q = wrapq.quantize(model, wrapq.Recipe("w8a8", steps=[], skip=ENDS), calibration)
+    layers = {name: name for name in (f"model.layers.{i}" for i in range(model.config.num_hidden_layers))}
+    for label, worst in (("wrapq", 5), ("every layer on all the data", 0)):
+        start = time.perf_counter()
+        ranked = wrapq.sensitivity(q, data, layers, worst=worst)
+        print(
+            f"{label}: {time.perf_counter() - start:.1f} s,", *(part.name for part in ranked[:5]), flush=True
+        )
+
+
+def weight_bytes(model: nn.Module, recipe: wrapq.Recipe, data: list[Tensor]) -> int:
+    return wrapq.study(
+        model, recipe, None, data[:2], {"all": "*_proj"}, timed=False, max_loss=1e9
+    ).everything.bytes
+
+
+def search_mix(model: transformers.PreTrainedModel, data: list[Tensor], judge: Judge) -> None:
+    uniform = wrapq.Recipe("w4a16", steps=[], skip=ENDS, weights=wrapq.Spec("int4", group_size=32))
+    size = weight_bytes(model, uniform, data)
+    found = wrapq.search(model, wrapq.Recipe("w4a16", steps=[], skip=ENDS), None, data, max_size=size)
+    print(found)
+    for label, recipe, used in (("uniform", uniform, size), ("searched", found.recipe, found.checked.bytes)):
+        before, after, divergence = judge.measure(simulated(wrapq.quantize(model, recipe)))
+        print(
+            f"{label}: {used} bytes, perplexity {before:.3f} to {after:.3f}, KL {divergence:.4f}", flush=True
+        )
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("job", choices=["sensitivity", "search"])
+    parser.add_argument("--calibration", type=Path, required=True)
+    parser.add_argument("--evaluation", type=Path, required=True)
+    parser.add_argument("--length", type=int, default=64, help="the tokens taken from each of 16 windows")
+    arguments = parser.parse_args()
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    calibration, evaluation = (
+        [ids[:, : arguments.length] for ids in windows_of(text, arguments.model)]
+        for text in (arguments.calibration, arguments.evaluation)
+    )
+    if arguments.job == "sensitivity":
+        rank_layers(model, calibration, evaluation)
+    else:
+        search_mix(model, calibration, Judge(model, evaluation))
+
+
+if __name__ == "__main__":
+    main()
