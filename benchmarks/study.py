@@ -18,10 +18,12 @@ def rank_layers(model: transformers.PreTrainedModel, calibration: list[Tensor], 
     q = wrapq.quantize(model, wrapq.Recipe("w8a8", steps=[], skip=ENDS), calibration)
     layers = {name: name for name in (f"model.layers.{i}" for i in range(model.config.num_hidden_layers))}
     for label, worst in (("wrapq", 5), ("every layer on all the data", 0)):
-        start = time.perf_counter()
+        start = time.process_time()
         ranked = wrapq.sensitivity(q, data, layers, worst=worst)
         print(
-            f"{label}: {time.perf_counter() - start:.1f} s,", *(part.name for part in ranked[:5]), flush=True
+            f"{label}: {time.process_time() - start:.1f} CPU seconds,",
+            *(part.name for part in ranked[:5]),
+            flush=True,
         )
 
 

@@ -11,7 +11,7 @@ namespace wrapq {
 namespace {
 
 constexpr const char* kStyle =
-    ":root{color-scheme:light dark}body{font:15px/1.45 system-ui,sans-serif;max-width:66em;margin:2em "
+    ":root{color-scheme:light dark}body{font:15px/1.45 system-ui,sans-serif;max-width:84em;margin:2em "
     "auto;padding:0 1em}"
     "h2{font-size:1.15em;margin-top:2em}.scroll{overflow-x:auto}table{border-collapse:collapse;font-variant-"
     "numeric:tabular-nums}"
@@ -23,18 +23,20 @@ constexpr const char* kStyle =
 constexpr double kChartWidth = 640;
 constexpr double kChartHeight = 220;
 
-/// `last` gives each row a cell of markup.
-std::string html_table(const Table& table, const std::string& last_head = "",
-                       const std::function<std::string(size_t)>& last = {}) {
+/// `picture` gives each row a cell of markup. It stands beside the name, where a wide table still shows it.
+std::string html_table(const Table& table, const std::string& picture_head = "",
+                       const std::function<std::string(size_t)>& picture = {}) {
   if (table.rows.empty()) return "";
-  std::string html = fmt::format(R"(<h2>{}</h2><div class="scroll"><table><tr>)", html_escaped(table.title));
-  for (const std::string& cell : table.head) html += "<th>" + html_escaped(cell) + "</th>";
-  html += last ? "<th>" + last_head + "</th></tr>" : "</tr>";
-  for (size_t i = 0; i < table.rows.size(); ++i) {
+  std::string html = fmt::format(R"(<h2>{}</h2><div class="scroll"><table>)", html_escaped(table.title));
+  const auto add_row = [&](const char* tag, std::vector<std::string> cells, const std::string& markup) {
+    for (std::string& cell : cells) cell = html_escaped(cell);
+    if (picture) cells.insert(cells.begin() + 1, markup);
     html += "<tr>";
-    for (const std::string& cell : table.rows[i]) html += "<td>" + html_escaped(cell) + "</td>";
-    html += last ? "<td>" + last(i) + "</td></tr>" : "</tr>";
-  }
+    for (const std::string& cell : cells) html += fmt::format("<{0}>{1}</{0}>", tag, cell);
+    html += "</tr>";
+  };
+  add_row("th", table.head, picture_head);
+  for (size_t i = 0; i < table.rows.size(); ++i) add_row("td", table.rows[i], picture ? picture(i) : "");
   return html + "</table></div>";
 }
 
