@@ -27,19 +27,21 @@ def rank_layers(model: transformers.PreTrainedModel, calibration: list[Tensor], 
         )
 
 
-def weight_bytes(model: nn.Module, recipe: wrapq.Recipe, data: list[Tensor]) -> int:
+def weight_bytes(model: nn.Module, weights: wrapq.Spec, data: list[Tensor]) -> int:
+    recipe = wrapq.Recipe("w4a16", steps=[], skip=ENDS, weights=weights)
     return wrapq.study(
         model, recipe, None, data[:2], {"all": "*_proj"}, timed=False, max_loss=1e9
     ).everything.bytes
 
 
-def search_mix(model: transformers.PreTrainedModel, data: list[Tensor], judge: Judge) -> None:
-    uniform = wrapq.Recipe("w4a16", steps=[], skip=ENDS, weights=wrapq.Spec("int4", group_size=32))
-    size = weight_bytes(model, uniform, data)
-    found = wrapq.search(model, wrapq.Recipe("w4a16", steps=[], skip=ENDS), None, data, max_size=size)
+def search_mix(model: transformers.PreTrainedModel, text: list[Tensor], judge: Judge) -> None:
+    calibration, data = text[:8], text[8:]
+    uniform = wrapq.Recipe("w4a16", skip=ENDS, weights=wrapq.Spec("int4", group_size=32))
+    size = weight_bytes(model, uniform.weights, data)
+    found = wrapq.search(model, wrapq.Recipe("w4a16", skip=ENDS), calibration, data, max_size=size)
     print(found)
     for label, recipe, used in (("uniform", uniform, size), ("searched", found.recipe, found.checked.bytes)):
-        before, after, divergence = judge.measure(simulated(wrapq.quantize(model, recipe)))
+        before, after, divergence = judge.measure(simulated(wrapq.quantize(model, recipe, calibration)))
         print(
             f"{label}: {used} bytes, perplexity {before:.3f} to {after:.3f}, KL {divergence:.4f}", flush=True
         )

@@ -87,7 +87,7 @@ def search(
     metric: MetricLike | None = None,
     progress: Progress | None = None,
 ) -> _C.SearchResult:
-    """The cheapest mix of `recipe`, int8 weights and float that meets the goal, as the result's `.recipe`.
+    """The cheapest mix of `recipe`, smaller groups, int8 and float that meets the goal, as `.recipe`.
 
     `max_size` is in bytes of weights. Half of `data` chooses, and the other half checks.
     """

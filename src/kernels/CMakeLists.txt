@@ -21,6 +21,8 @@ target_link_libraries(wrapq_kernels PUBLIC wrapq_format)
 target_compile_options(wrapq_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-O3;-fno-trapping-math;-ffp-contract=off>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+# The flattened loops compile several times more slowly in one file.
+set_target_properties(wrapq_kernels PROPERTIES UNITY_BUILD OFF)
 
 if(WRAPQ_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu)

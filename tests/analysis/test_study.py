@@ -220,6 +220,15 @@ def test_search_spends_a_size_where_it_helps_most():
         wrapq.search(model, recipe, None, data, max_size=smallest - 1)
 
 
+def test_search_spends_a_little_on_smaller_groups():
+    recipe = wrapq.Recipe("w4a16", steps=[])
+    smallest = 8 * (64 * 32 + 64 * 2)
+    found = wrapq.search(tower(), recipe, None, DATA, max_size=smallest + 3 * 64 * 2)
+    assert {level for _, level in found.raised} <= {"half groups", "quarter groups"}
+    assert found.checked.bytes == smallest + 3 * 64 * 2
+    assert {spec.group_size for spec in dict(found.recipe.overrides).values()} <= {16, 32}
+
+
 @pytest.fixture
 def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -3,7 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <numeric>
+#include <utility>
 
 #include "analysis/study/judge.h"
 #include "core/patterns.h"
@@ -18,7 +21,21 @@ constexpr int kMostChecks = 4;
 /// on.
 constexpr double kLossLeftByInt8 = 0.05;
 
-enum class Level : std::uint8_t { given, int8, unrounded };
+/// For normal weights, the squared peak of a group falls by about this much when the group is halved.
+constexpr double kLossLeftByHalfGroups = 0.8;
+constexpr int64_t kSmallestGroup = 16;
+
+enum class Level : std::uint8_t { given, half_groups, quarter_groups, int8, unrounded };
+constexpr std::array kLevelNames{"given", "half groups", "quarter groups", "int8", "float"};
+
+/// What a weight of under 8 bits gets at a level between its own and float. Block formats keep their groups.
+std::optional<Spec> spec_at(Level level, Spec spec) {
+  if (level == Level::int8) return Spec{"int8"};
+  spec.group_size >>= std::to_underlying(level);
+  const bool fits =
+      spec.group_size >= kSmallestGroup && std::has_single_bit(static_cast<uint64_t>(spec.group_size));
+  return fits && !spec.fp8_scale && !spec.power_of_two ? std::optional(spec) : std::nullopt;
+}
 
 /// One part's step up to a level.
 struct Raise {
@@ -85,10 +102,17 @@ class Search {
     const int64_t float_bytes = weight_bytes(model, {});
     for (size_t i = 0; i < parts_.size(); ++i) {
       const double share = weights[i] / total;
-      const int64_t to_int8 = bytes_added_by_int8(parts_[i]);
-      if (to_int8 > 0) raises_.push_back({i, Level::int8, share * (1 - kLossLeftByInt8), to_int8});
-      raises_.push_back({i, Level::unrounded, to_int8 > 0 ? share * kLossLeftByInt8 : share,
-                         float_bytes - trials[i].bytes - to_int8});
+      double left = share;
+      int64_t added = 0;
+      for (const Level level : {Level::half_groups, Level::quarter_groups, Level::int8}) {
+        const int64_t step = bytes_added_at(level, parts_[i]) - added;
+        if (step <= 0) continue;
+        const double next = level == Level::int8 ? share * kLossLeftByInt8 : left * kLossLeftByHalfGroups;
+        raises_.push_back({i, level, left - next, step});
+        left = next;
+        added += step;
+      }
+      raises_.push_back({i, Level::unrounded, left, float_bytes - trials[i].bytes - added});
     }
     std::ranges::stable_sort(raises_, std::greater(), [](const Raise& raise) {
       return raise.gain / static_cast<double>(std::max<int64_t>(raise.bytes, 1));
@@ -106,13 +130,17 @@ class Search {
     return layers;
   }
 
-  int64_t bytes_added_by_int8(const Part& part) const {
+  int64_t bytes_added_at(Level level, const Part& part) const {
     Model& model = *base_.model;
     int64_t added = 0;
     for (const Layer* layer : coarse_layers(part)) {
+      const Spec& spec = layer->weight_site.quantizer->spec();
+      if (!spec_at(level, spec)) continue;
       const int64_t saved = weight_bytes(model, {}) - weight_bytes(model, {layer->weight_site.quantizer});
-      added += layer->weight.numel() + 4 * layer->weight.size(0) -
-               (static_cast<int64_t>(layer->weight.nbytes()) - saved);
+      const int64_t now = static_cast<int64_t>(layer->weight.nbytes()) - saved;
+      const int64_t of_scales = now - layer->weight.numel() * Format::named(spec.format).bits / 8;
+      added += level == Level::int8 ? layer->weight.numel() + 4 * layer->weight.size(0) - now
+                                    : (of_scales << std::to_underlying(level)) - of_scales;
     }
     return added;
   }
@@ -144,11 +172,15 @@ class Search {
     SearchResult result{recipe_};
     for (size_t i = 0; i < parts_.size(); ++i) {
       if (levels[i] == Level::given) continue;
-      result.raised.emplace_back(parts_[i].name, levels[i] == Level::int8 ? "int8" : "float");
-      if (levels[i] == Level::unrounded) result.recipe.skip.push_back(parts_[i].pattern);
-      for (const Layer* layer :
-           levels[i] == Level::int8 ? coarse_layers(parts_[i]) : std::vector<const Layer*>())
-        result.recipe.overrides.emplace_back(pattern_for_name(layer->weight_site.name), Spec{"int8"});
+      result.raised.emplace_back(parts_[i].name, kLevelNames.at(std::to_underlying(levels[i])));
+      if (levels[i] == Level::unrounded) {
+        result.recipe.skip.push_back(parts_[i].pattern);
+        continue;
+      }
+      for (const Layer* layer : coarse_layers(parts_[i])) {
+        if (const std::optional<Spec> spec = spec_at(levels[i], layer->weight_site.quantizer->spec()))
+          result.recipe.overrides.emplace_back(pattern_for_name(layer->weight_site.name), *spec);
+      }
     }
     const Subject::Candidate candidate = raises.empty() ? base_ : subject_.quantize(result.recipe);
     const Judge judge(*candidate.model, half_of(candidate, 1), {metric_}, options_.progress);
