@@ -5,8 +5,8 @@
 #include <ranges>
 #include <tuple>
 
-#include "core/json.h"
 #include "core/block_specs.h"
+#include "core/json.h"
 #include "core/names.h"
 #include "core/patterns.h"
 #include "wrapq/core/pipeline.h"

@@ -65,7 +65,8 @@ INSTANTIATE_TEST_SUITE_P(Presets, Checkpoint, testing::Values("w8a8", "w4a16", "
 TEST(Presets, FollowAChangeOfTarget) {
   for (const std::string& preset : Recipe::presets()) {
     EXPECT_TRUE(with_target(Recipe(preset), "tensorrt") == Recipe(preset, "tensorrt")) << preset;
-    EXPECT_TRUE(with_target(Recipe(preset, "tensorrt"), "onnxruntime") == Recipe(preset)) << preset;
+    EXPECT_TRUE(with_target(Recipe(preset, "tensorrt"), "onnxruntime") == Recipe(preset, "onnxruntime"))
+        << preset;
   }
 }
 

@@ -85,9 +85,11 @@ TEST(Folding, MakesALayerComputeItsBatchNorm) {
   const torch::NoGradGuard no_gradients;
   const auto module = seeded_perceptron();
   const Tensor x = torch::randn({64, 16});
-  const BatchNormTerms norm{"norm", torch::randn({8}), torch::rand({8}) + 1, torch::randn({8}), torch::randn({8})};
-  const Tensor expected = torch::batch_norm(module->forward(x), norm.gain, norm.shift, norm.mean, norm.variance,
-                                            /*training=*/false, 0, norm.epsilon, /*cudnn_enabled=*/false);
+  const BatchNormTerms norm{"norm", torch::randn({8}), torch::rand({8}) + 1, torch::randn({8}),
+                            torch::randn({8})};
+  const Tensor expected =
+      torch::batch_norm(module->forward(x), norm.gain, norm.shift, norm.mean, norm.variance,
+                        /*training=*/false, 0, norm.epsilon, /*cudnn_enabled=*/false);
   EXPECT_REFUSED(fold_batch_norm(*module->first->layer(), norm), "32 outputs");
   fold_batch_norm(*module->second->layer(), norm);
   EXPECT_TRUE(module->forward(x).allclose(expected, 1e-5, 1e-5));

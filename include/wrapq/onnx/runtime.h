@@ -38,7 +38,9 @@ class WRAPQ_API Runtime {
   virtual ~Runtime() = default;
   virtual std::shared_ptr<Session> open(const EncodedModel& model) = 0;
   /// Empty if the runtime cannot tell.
-  virtual std::vector<KernelTime> profile(const EncodedModel& /*model*/, const TensorMap& /*feeds*/) { return {}; }
+  virtual std::vector<KernelTime> profile(const EncodedModel& /*model*/, const TensorMap& /*feeds*/) {
+    return {};
+  }
 };
 
 }  // namespace wrapq
