@@ -165,11 +165,11 @@ struct WRAPQ_API SearchResult {
   /// On the half of the data that chose nothing.
   Trial checked;
   bool meets_goal = false;
-  /// The parts that got more than the given recipe, with "int8" or "float".
+  /// The parts that got more than the given recipe, each with its level, such as "half groups" or "int8".
   std::vector<std::pair<std::string, std::string>> raised;
 };
 
-/// Finds the cheapest mix of the recipe's precision, int8 weights and float that meets the goal.
+/// Finds the cheapest mix of the recipe's precision, smaller groups, int8 and float that meets the goal.
 WRAPQ_API SearchResult search(const Subject& subject, const Recipe& recipe, const SearchOptions& options);
 
 }  // namespace wrapq
