@@ -125,10 +125,13 @@ struct TableGrid {
   }
 
   WRAPQ_PORTABLE float round(float quotient, float /*zero_point*/) const {
-    float value = is_nan(quotient) ? quotient : level(0);
+    // Each level passed flips the bits that set it apart from the last. Selects would compile to branches.
+    uint32_t bits = bits_of(level(0));
     WRAPQ_UNROLL
-    for (int code = 1; code < kLevels; ++code) value = reaches(quotient, code) ? level(code) : value;
-    return value;
+    for (int code = 1; code < kLevels; ++code)
+      bits ^=
+          (bits_of(level(code)) ^ bits_of(level(code - 1))) & -static_cast<uint32_t>(reaches(quotient, code));
+    return is_nan(quotient) ? quotient : float_of(bits);
   }
 
   WRAPQ_PORTABLE float encode(float quotient, float /*zero_point*/) const {

@@ -2,6 +2,9 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_like.h>
 #include <fmt/ranges.h>
+#include <sys/mman.h>
+
+#include <memory>
 
 #include "core/devices.h"
 #include "core/ops/backend.h"
@@ -115,6 +118,19 @@ Tensor rounding_result(const RoundingCall& call, const Tensor& x) {
   return at::empty_like(x, x.options().dtype(call.result_type));
 }
 
+/// A tensor this large is always fresh from the system, and small pages take longer to fault in than to fill.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& fresh) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kLeastBytes = 32 << 20;
+  constexpr size_t kHugePageBytes = 2 << 20;
+  size_t bytes = fresh.nbytes();
+  if (!fresh.is_cpu() || bytes < kLeastBytes) return;
+  void* start = fresh.mutable_data_ptr();
+  std::align(kHugePageBytes, 0, start, bytes);
+  ::madvise(start, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
+#endif
+}
+
 Tensor run_rounding(const RoundingCall& call, const Tensor& x, const Tensor& scale,
                     const OptionalTensor& zero_point, std::optional<int64_t> axis, int64_t group_size) {
   const at::AutoDispatchBelowADInplaceOrView no_gradients;
@@ -132,6 +148,7 @@ Tensor run_rounding(const RoundingCall& call, const Tensor& x, const Tensor& sca
     if (zeros.defined()) zeros = in_walk_order(moved_to(zeros, x.device()), slicing, walk);
   }
   Tensor result = rounding_result(call, walk.x);
+  ask_for_huge_pages(result);
   launch_rounding({call.operation,
                    call.format,
                    walk.layout,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <vector>
 
 #include "kernels/cpu/isa.h"
@@ -17,25 +16,6 @@ using PerBlock = std::array<float, kBlocksAtOnce>;
 
 /// Of the scale that just covers a group. Each is then refined by least squares, so a few are enough.
 constexpr std::array kShrinks{1.06F, 1.0F, 0.94F, 0.88F, 0.82F};
-
-template <class Grid>
-float nearest_level(Grid grid, float quotient) {
-  return grid.round(quotient, 0);
-}
-
-/// The sum of the steps passed, which is right to a rounding error. A chain of selects compiles to branches
-/// here.
-template <bool kIsNormal>
-float nearest_level(TableGrid<kIsNormal> /*grid*/, float quotient) {
-  using Table = TableGrid<kIsNormal>;
-  float value = Table::level(0);
-  WRAPQ_UNROLL
-  for (int code = 1; code < Table::kLevels; ++code) {
-    const int32_t step = std::bit_cast<int32_t>(Table::level(code) - Table::level(code - 1));
-    value += std::bit_cast<float>(step & -static_cast<int32_t>(Table::reaches(quotient, code)));
-  }
-  return value;
-}
 
 template <class Grid>
 PerBlock best_scales(Grid grid, const std::vector<PerBlock>& elements, const ScaleSearch& job, float lowest,
@@ -63,7 +43,7 @@ PerBlock best_scales(Grid grid, const std::vector<PerBlock>& elements, const Sca
       }
       for (const PerBlock& x : elements) {
         for (int64_t i = 0; i < kBlocksAtOnce; ++i) {
-          const float level = nearest_level(grid, x[i] * inverse[i]);
+          const float level = grid.round(x[i] * inverse[i], 0);
           products[i] += level * x[i];
           squares[i] += level * level;
         }

@@ -21,6 +21,26 @@ void change_each(int32_t* __restrict low, int32_t* __restrict high, int64_t coun
   }
 }
 
+/// The same as adding each element, in three operations on each: a float's pattern, read as an unsigned
+/// number, grows with its magnitude, and is greater for a negative one than for any positive one.
+Extremes extremes_of(const float* x, int64_t count, float ceiling) {
+  uint32_t least = UINT32_MAX;
+  uint32_t greatest = 0;
+  int32_t greatest_signed = INT32_MIN;
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < count; ++i) {
+    least = at_most(least, bits_of(x[i]));
+    greatest = at_least(greatest, bits_of(x[i]));
+    greatest_signed = at_least(greatest_signed, static_cast<int32_t>(bits_of(x[i])));
+  }
+  const float low = float_of(greatest >= kSignBit ? greatest : least);
+  const float high = float_of(greatest_signed >= 0 ? greatest_signed : least);
+  if (low > ceiling) return {key_of(low), key_of(high)};
+  Extremes unmasked;
+  for (int64_t i = 0; i < count; ++i) unmasked.add(x[i], ceiling);
+  return unmasked;
+}
+
 void widen_by_tiles(Bounds bounds, Source source, const Layout& layout, int64_t begin, int64_t end) {
   const float ceiling = mask_ceiling(source.type);
   Tile tile;
@@ -32,7 +52,7 @@ void widen_by_tiles(Bounds bounds, Source source, const Layout& layout, int64_t 
         count,
         [&](int64_t offset, int64_t length, int64_t slice) {
           Extremes extremes{bounds.low[slice], bounds.high[slice]};
-          for (int64_t i = 0; i < length; ++i) extremes.add(x[offset + i], ceiling);
+          extremes.merge(extremes_of(x + offset, length, ceiling));
           bounds.low[slice] = extremes.low;
           bounds.high[slice] = extremes.high;
         },
