@@ -11,18 +11,12 @@ import numpy as np
 import onnxruntime
 import torch
 import transformers
+from tools.language import LENGTH, windows_of
 from torch import Tensor, nn
 
 import wrapq
 
-WINDOWS, LENGTH = 16, 512
 Forward = Callable[[Tensor], Tensor]
-
-
-def windows_of(text: Path, model: str) -> list[Tensor]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    ids = tokenizer(text.read_text(encoding="utf-8"), add_special_tokens=False, verbose=False)["input_ids"]
-    return list(torch.tensor(ids[: WINDOWS * LENGTH]).view(WINDOWS, 1, LENGTH))
 
 
 class Judge:

@@ -1,6 +1,5 @@
 """Converted layers, and a text model's calibration and simulation, on a GPU."""
 
-import json
 import tempfile
 import time
 from functools import partial
@@ -8,13 +7,14 @@ from pathlib import Path
 
 import torch
 from gpu_timing import print_header, print_row, seconds_of
+from random_llama import Sizes, write_random_llama
 from torch import Tensor, nn
 
 import wrapq
 
 PRESETS = ["w8a8", "w4a16", "fp8"]
 # The layers are those of Llama 3.2 1B.
-HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, VOCABULARY = 2048, 8192, 32, 8, 32000
+SIZES = Sizes(hidden=2048, intermediate=8192, heads=32, kv_heads=8, vocabulary=32000)
 SAMPLES, LENGTH = 32, 512
 
 
@@ -42,42 +42,6 @@ def report_linear(width: int = 4096) -> None:
                 print_row(title, f"{len(rows):,}", *(f"{each * 1e6:,.0f}" for each in seconds.values()))
 
 
-def write_random_llama(folder: Path, layers: int) -> None:
-    config = {
-        "model_type": "llama",
-        "vocab_size": VOCABULARY,
-        "hidden_size": HIDDEN,
-        "intermediate_size": INTERMEDIATE,
-        "num_hidden_layers": layers,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": KV_HEADS,
-        "tie_word_embeddings": True,
-    }
-    keys = HIDDEN // HEADS * KV_HEADS
-    in_layer = {
-        "input_layernorm": (HIDDEN,),
-        "self_attn.q_proj": (HIDDEN, HIDDEN),
-        "self_attn.k_proj": (keys, HIDDEN),
-        "self_attn.v_proj": (keys, HIDDEN),
-        "self_attn.o_proj": (HIDDEN, HIDDEN),
-        "post_attention_layernorm": (HIDDEN,),
-        "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
-        "mlp.up_proj": (INTERMEDIATE, HIDDEN),
-        "mlp.down_proj": (HIDDEN, INTERMEDIATE),
-    }
-    shapes = {"embed_tokens": (VOCABULARY, HIDDEN), "norm": (HIDDEN,)}
-    shapes |= {f"layers.{index}.{name}": shape for index in range(layers) for name, shape in in_layer.items()}
-    tensors = {}
-    for name, shape in shapes.items():
-        # Uneven gains make outlier channels, which give the steps something to do.
-        values = torch.randn(shape, device="cuda")
-        tensors[f"model.{name}.weight"] = (
-            values.exp() / 3 if len(shape) == 1 else values / shape[1] ** 0.5
-        ).bfloat16()
-    (folder / "config.json").write_text(json.dumps(config))
-    wrapq.write_safetensors(folder / "model.safetensors", wrapq.Safetensors(tensors))
-
-
 def timed_quantize(model: nn.Module, preset: str, ids: Tensor, device: str) -> tuple[nn.Module, float, float]:
     """The result, the seconds of one run, and the GiB that it took on the GPU at its peak."""
     torch.cuda.reset_peak_memory_stats()
@@ -88,10 +52,10 @@ def timed_quantize(model: nn.Module, preset: str, ids: Tensor, device: str) -> t
 
 
 def report_text_model(layers: int, with_cpu: bool) -> None:
-    ids, fresh = torch.randint(VOCABULARY, (SAMPLES + 8, LENGTH)).split(SAMPLES)
+    ids, fresh = torch.randint(SIZES.vocabulary, (SAMPLES + 8, LENGTH)).split(SAMPLES)
     fresh = fresh.cuda()
     with tempfile.TemporaryDirectory() as folder:
-        write_random_llama(Path(folder), layers)
+        write_random_llama(Path(folder), SIZES, layers)
         mapped = wrapq.QuantTextModel.from_pretrained(folder)
         on_gpu = wrapq.QuantTextModel.from_pretrained(folder, torch.bfloat16).cuda()
         # Loads the GPU's libraries.

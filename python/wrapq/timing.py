@@ -26,7 +26,14 @@ def _calls_a_turn(job: Callable[[], object]) -> int:
 def interleaved(
     jobs: Mapping[str, Callable[[], object]], rounds: int, most_seconds: float = math.inf
 ) -> dict[str, float]:
-    """The median seconds that a call of each job takes.
+    """The median seconds that a call of each job takes."""
+    return {name: statistics.median(turns) for name, turns in turns_of(jobs, rounds, most_seconds).items()}
+
+
+def turns_of(
+    jobs: Mapping[str, Callable[[], object]], rounds: int, most_seconds: float = math.inf
+) -> dict[str, list[float]]:
+    """The seconds that a call of each job takes, in each round.
 
     Every round gives each job a turn, so a machine whose speed drifts slows all alike. A short job is
     repeated within its turn. Each job is also called twice before the first round. Past `most_seconds`,
@@ -40,4 +47,4 @@ def interleaved(
             break
         for name, job in jobs.items():
             seconds[name].append(_seconds_a_call(job, calls[name]))
-    return {name: statistics.median(turns) for name, turns in seconds.items()}
+    return seconds
