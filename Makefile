@@ -4,6 +4,8 @@ JOBS ?= $(shell nproc)
 # So many sources are compiled as one, which spares LibTorch's headers. 1 rebuilds sooner after an edit.
 UNITY ?= 12
 MODEL ?= HuggingFaceTB/SmolLM2-135M
+READERS ?= safetensors config recipe checkpoint onnx
+FUZZ_SECONDS ?= 600
 # Debian's default, 14, cannot read C++23.
 CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
@@ -12,7 +14,7 @@ TIDY_OPENMP ?= libomp-22-dev
 TIDY_FILES ?= ^(?!.*onnx[_-]proto).*[.](cpp|cxx)$$
 
 BIN := $(CURDIR)/.venv/bin
-PIP := $(BIN)/uv pip install --python $(BIN)/python
+PIP := $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python
 # The example on ONNX Runtime's C++ API is built where micromamba can install that.
 ONNXRUNTIME := $(if $(shell command -v micromamba),$(CURDIR)/build/onnxruntime)
 CONFIGURE := cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
@@ -28,7 +30,7 @@ BUILD_PACKAGES := g++ ninja-build ccache libeigen3-dev nlohmann-json3-dev libpro
 # Paths under this folder are hashed as relative ones, so another clone finds this one's results.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: all packages configure demo test lint tidy format stub bench gpu-deps gpu test-gpu bench-gpu clean
+.PHONY: all packages configure demo test sanitized sanitize fuzz lint tidy format stub bench gpu-deps gpu test-gpu bench-gpu clean
 .NOTPARALLEL:
 
 all: configure
@@ -43,8 +45,8 @@ $(BIN)/uv: | packages
 
 # The editable install compiles nothing: the build in build/ puts the extension beside the Python sources.
 .venv/installed: pyproject.toml | $(BIN)/uv
-	$(PIP) --requirements pyproject.toml --group dev
-	$(PIP) --no-deps --no-build-isolation --config-setting wheel.cmake=false --editable .
+	$(PIP) --group dev
+	$(PIP) --no-build-isolation --config-setting wheel.cmake=false --editable .
 	touch $@
 
 $(CURDIR)/build/onnxruntime:
@@ -62,6 +64,23 @@ test: all
 	@bash cmake/install-packages.sh valgrind chromium
 	ctest --test-dir build --output-on-failure --no-tests=error -j $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
+
+# libFuzzer is Clang's, so the sanitizers' build is too.
+sanitized: .venv/installed | packages
+	@bash cmake/install-packages.sh clang-22 libclang-rt-22-dev
+	cmake -S . -B build/sanitized -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER=clang++-22 \
+	  -DCMAKE_CXX_FLAGS=--gcc-install-dir=$$(dirname $$(g++ -print-libgcc-file-name)) \
+	  -DWRAPQ_FUZZ=ON -DWRAPQ_TESTS=ON -DWRAPQ_CUDA=OFF -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=$(UNITY)
+	cmake --build build/sanitized -j $(JOBS)
+
+sanitize: sanitized
+	ctest --test-dir build/sanitized --output-on-failure --no-tests=error -j $(JOBS)
+
+# What a fuzzer has found, and its corpus, stay in build/fuzz.
+fuzz: all sanitized
+	$(BIN)/python tests/fuzz/seeds.py build/fuzz
+	cd build/fuzz && printf '%s\n' $(READERS) | xargs -P $(JOBS) -I READER ../sanitized/tests/fuzz/READER_fuzzer READER \
+	  -max_total_time=$(FUZZ_SECONDS) -timeout=10 -verbosity=0 -print_final_stats=1 -artifact_prefix=READER-
 
 lint: .venv/installed
 	@bash cmake/install-packages.sh $(CLANG_FORMAT)
@@ -93,10 +112,10 @@ stub: all
 	$(BIN)/ruff check --fix-only python/wrapq/_C.pyi
 	$(BIN)/ruff format python/wrapq/_C.pyi
 
+# BENCH has the options of benchmarks/suite.py, such as where the data is.
 bench: all
-	for program in $$(find build -type f -executable -name '*bench*'); do $$program || exit; done
-	$(BIN)/python benchmarks/ops.py
-	$(BIN)/python benchmarks/text_model.py $(MODEL)
+	$(BIN)/python benchmarks/suite.py $(BENCH)
+	build/src/kernels/benchmarks/wrapq_kernel_benchmarks
 
 # A GPU machine may have no network and no root. Fill this folder elsewhere, and copy it with the sources.
 GPU_DEPS := $(CURDIR)/.gpu-deps

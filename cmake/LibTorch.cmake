@@ -18,6 +18,11 @@ if(NOT WRAPQ_TORCH_DIR)
   wrapq_find_python_package(torch WRAPQ_TORCH_DIR)
 endif()
 
+file(STRINGS ${WRAPQ_TORCH_DIR}/include/torch/headeronly/version.h WRAPQ_TORCH_VERSION
+  REGEX "^#define TORCH_VERSION_(MAJOR|MINOR) ")
+list(TRANSFORM WRAPQ_TORCH_VERSION REPLACE "[^0-9]" "")
+list(JOIN WRAPQ_TORCH_VERSION . WRAPQ_TORCH_VERSION)
+
 add_library(wrapq_libtorch INTERFACE IMPORTED GLOBAL)
 target_include_directories(wrapq_libtorch INTERFACE
   ${WRAPQ_TORCH_DIR}/include ${WRAPQ_TORCH_DIR}/include/torch/csrc/api/include)

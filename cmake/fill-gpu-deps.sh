@@ -18,7 +18,7 @@ done
 
 install() { "$PYTHON" -m pip install --quiet --disable-pip-version-check --no-compile --target "$@"; }
 # Pure Python, so the other machine may have another version.
-install "$folder/python" pytest
+install "$folder/python" pytest lazy-loader
 install "$folder/wheel" --no-deps onnx
 (cd "$folder/wheel" && find onnx -regex '.*[.]\(h\|cc\|proto\|in\)' -exec cp --parents -t .. {} +)
 rm -r "$folder/wheel"

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "wrapq/core/interruption.h"
 #include "wrapq/core/model.h"
 
 namespace wrapq::python {
@@ -28,10 +29,14 @@ void bind_modules(py::module_& module);
 
 using MaybeProgress = std::optional<Progress>;
 
+inline void check_signals() {
+  if (const py::gil_scoped_acquire gil; PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 /// Reports to `progress`, and lets Ctrl-C stop the work whether or not there is one.
 inline Progress interruptible(const MaybeProgress& progress) {
   return [progress](const std::string& stage, int64_t done, int64_t total) {
-    if (const py::gil_scoped_acquire gil; PyErr_CheckSignals() != 0) throw py::error_already_set();
+    check_signals();
     if (progress) (*progress)(stage, done, total);
   };
 }
@@ -67,8 +72,13 @@ class WarningRelay {
   int exceptions_ = std::uncaught_exceptions();
 };
 
-/// For every call that does real work: it runs without the GIL, and its warnings reach Python.
-using Work = py::call_guard<WarningRelay, py::gil_scoped_release>;
+struct SignalScope : InterruptionScope {
+  SignalScope() : InterruptionScope(check_signals) {}
+};
+
+/// For every call that does real work: it runs without the GIL, Ctrl-C stops it, and its warnings reach
+/// Python.
+using Work = py::call_guard<WarningRelay, SignalScope, py::gil_scoped_release>;
 
 /// An enum that Python sees as a plain string.
 template <class Enum, std::string (*name_of)(Enum), Enum (*named)(std::string_view)>

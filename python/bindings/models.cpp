@@ -4,6 +4,7 @@
 #include "wrapq/analysis/verdict.h"
 #include "wrapq/core/files.h"
 #include "wrapq/core/safetensors.h"
+#include "wrapq/serving/compressed_tensors.h"
 #include "wrapq/wrappers/text/text_model.h"
 
 namespace wrapq::python {
@@ -108,6 +109,13 @@ void bind_pipeline(py::module_& module) {
   module.def(
       "load", [](Path folder, Model& model, const TensorMap& floats) { load(folder, model, floats); },
       "folder"_a, "model"_a, "floats"_a, Work());
+  module.def("check_checkpoint_folder", &check_checkpoint_folder, "folder"_a);
+  module.def(
+      "export_checkpoint",
+      [](DecoderModel& model, Path folder, const std::string& config) {
+        return export_checkpoint(model, folder, config);
+      },
+      "model"_a, "folder"_a, "config"_a, Work());
 }
 
 void bind_comparison(py::module_& module) {
@@ -244,6 +252,7 @@ void bind_files(py::module_& module) {
       .def_readonly("metadata", &Safetensors::metadata);
   module.def("read_safetensors", &read_safetensors, "path"_a, Work());
   module.def("write_safetensors", &write_safetensors, "path"_a, "contents"_a, Work());
+  module.def("file_beside", &file_beside, "owner"_a, "name"_a);
   module.def(
       "read_text",
       [](const std::filesystem::path& path, uint64_t max_bytes) {

@@ -37,6 +37,7 @@ void bind_onnx_model(py::module_& module) {
       .def_readonly("activation", &QuantizedNode::activation)
       .def_readonly("weights", &QuantizedNode::weights)
       .def_readonly("bias", &QuantizedNode::bias);
+  module.def("is_quantized_op", &is_quantized_op, "op"_a);
   module.def("quantized_nodes", &quantized_nodes, "path"_a, Work(),
              "The nodes of any tool's ONNX file that read a dequantized tensor.");
 }

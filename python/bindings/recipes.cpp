@@ -1,6 +1,4 @@
 // The module itself, and the plain values that say how to quantize.
-#include <torch/version.h>
-
 #include <array>
 
 #include "bindings.h"
@@ -158,6 +156,7 @@ void bind_target(py::module_& module) {
       .def_readonly("wide_integers", &Target::wide_integers)
       .def_readonly("integer_convolution_output", &Target::integer_convolution_output)
       .def_readonly("saturating_products", &Target::saturating_products)
+      .def_readonly("keeps_architecture", &Target::keeps_architecture)
       .def_readonly("weight_only_block", &Target::weight_only_block);
 }
 
@@ -227,16 +226,6 @@ void bind_recipe(py::module_& module) {
   }
 }
 
-/// LibTorch's layouts change between releases, so another one would crash sooner or later.
-void require_same_torch() {
-  const auto running = std::string(py::str(py::module_::import("torch").attr("__version__")));
-  if (running.starts_with(fmt::format("{}.{}.", TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR))) return;
-  throw py::import_error(
-      fmt::format("wrapq was built for torch {}, but torch {} is installed. Build it again, with "
-                  "pip install --no-build-isolation.",
-                  TORCH_VERSION, running));
-}
-
 }  // namespace
 
 void bind_recipes(py::module_& module) {
@@ -252,9 +241,8 @@ void bind_study(py::module_& module);
 
 PYBIND11_MODULE(_C, module) {
   using namespace wrapq::python;
-  require_same_torch();
+  py::module_::import("torch");  // It registers the types that these functions take.
   module.doc() = "libwrapq's classes and functions.";
-  module.attr("__version__") = WRAPQ_VERSION;
   const auto& error = py::register_exception<wrapq::Error>(module, "Error", PyExc_ValueError);
   error.doc() = "Bad input or misuse. The message names the place, the rule, the value and the way out.";
   bind_recipes(module);

@@ -97,18 +97,22 @@ __all__: list[str] = [
     "apply_transform",
     "begin_training",
     "calibrate",
+    "check_checkpoint_folder",
     "check_exportable",
     "compare",
     "convert",
     "dequantize_tensor",
     "diff",
     "end_training",
+    "export_checkpoint",
     "export_onnx",
     "export_outline",
     "fake_quantize",
+    "file_beside",
     "fold_batch_norm",
     "histogram",
     "inspect",
+    "is_quantized_op",
     "load",
     "make_observer",
     "merge_inputs",
@@ -248,6 +252,8 @@ class Target:
     def asymmetric(self) -> bool: ...
     @property
     def integer_convolution_output(self) -> bool: ...
+    @property
+    def keeps_architecture(self) -> bool: ...
     @property
     def name(self) -> str: ...
     @property
@@ -1672,6 +1678,7 @@ def calibrate(
     peers: Peers | None = None,
     device: torch.device | None = None,
 ) -> None: ...
+def check_checkpoint_folder(folder: os.PathLike | str | bytes) -> None: ...
 def check_exportable(model: Model, length: typing.SupportsInt | typing.SupportsIndex | None) -> None: ...
 def compare(expected: torch.Tensor, actual: torch.Tensor, real: torch.Tensor | None) -> Comparison: ...
 def convert(model: Model, progress: collections.abc.Callable[[str, int, int], None] | None) -> None: ...
@@ -1690,6 +1697,9 @@ def dequantize_tensor(
 
 def diff(first: os.PathLike | str | bytes, second: os.PathLike | str | bytes) -> FileDiff: ...
 def end_training(model: Model) -> None: ...
+def export_checkpoint(
+    model: DecoderModel, folder: os.PathLike | str | bytes, config: str
+) -> list[pathlib.Path]: ...
 def export_onnx(
     model: Model,
     path: os.PathLike | str | bytes,
@@ -1720,6 +1730,7 @@ def fake_quantize(
 
 @typing.overload
 def fake_quantize(x: torch.Tensor, spec: Spec, scaling: Scaling) -> torch.Tensor: ...
+def file_beside(owner: os.PathLike | str | bytes, name: str) -> pathlib.Path: ...
 def fold_batch_norm(
     layer: Layer,
     name: str,
@@ -1731,6 +1742,7 @@ def fold_batch_norm(
 ) -> None: ...
 def histogram(x: torch.Tensor, counts: torch.Tensor) -> None: ...
 def inspect(path: os.PathLike | str | bytes) -> Inspection: ...
+def is_quantized_op(op: str) -> bool: ...
 def load(
     folder: os.PathLike | str | bytes, model: Model, floats: collections.abc.Mapping[str, torch.Tensor]
 ) -> None: ...
@@ -1846,4 +1858,3 @@ def verdict(
 def write_safetensors(path: os.PathLike | str | bytes, contents: Safetensors) -> None: ...
 
 HISTOGRAM_BINS: int = 65536
-__version__: str = "0.1.0"

@@ -1,234 +1,28 @@
 """Post-training quantization: prepare, calibrate, convert, compare and export."""
 
-import torch as _torch  # noqa: F401 (loads LibTorch, which the extension links)
+import importlib
+import sys
 
-from wrapq._C import (
-    HISTOGRAM_BINS,
-    Batch,
-    ChannelOp,
-    ChannelStatistics,
-    Comparator,
-    Comparison,
-    Conditioning,
-    ConvOptions,
-    DecoderModel,
-    EntropyObserver,
-    Error,
-    Format,
-    Group,
-    GroupFit,
-    HistogramObserver,
-    KvCache,
-    Layer,
-    Metric,
-    MinMaxObserver,
-    Model,
-    ModelFit,
-    ModuleModel,
-    Moments,
-    MovingAverageObserver,
-    MseObserver,
-    Observer,
-    Peers,
-    PercentileObserver,
-    Perplexity,
-    Quantizer,
-    Range,
-    Recipe,
-    RopeConfig,
-    Safetensors,
-    SamplingOptions,
-    Scaling,
-    Site,
-    Spec,
-    Step,
-    StepNote,
-    Study,
-    Target,
-    TensorError,
-    TextConfig,
-    TextOutputs,
-    VariantOptions,
-    Verdict,
-    __version__,
-    apply_rope,
-    apply_transform,
-    dequantize_tensor,
-    fake_quantize,
-    histogram,
-    make_observer,
-    min_max,
-    pack_codes,
-    quantize_tensor,
-    read_pretrained_weights,
-    read_safetensors,
-    real_tokens,
-    scaling_for,
-    slice_range,
-    summarize_steps,
-    unpack_codes,
-    variant_recipe,
-    write_safetensors,
-)
-from wrapq.checkpoints import load, save
-from wrapq.comparison import compare
-from wrapq.data import Batches, read_batches
-from wrapq.distributed import TorchPeers
-from wrapq.export import ExportResult, check_exportable, export_onnx
-from wrapq.inspection import diff, inspect, recover_recipe
-from wrapq.observers import register_observer
-from wrapq.onnx_model import OnnxModel, quantized_nodes
-from wrapq.pipeline import calibrate, convert, needs_data, prepare, quantize, quantizers
-from wrapq.placing import register_wrapper
-from wrapq.pretrained import export_pretrained
-from wrapq.recipes import with_target
-from wrapq.runtime import OnnxRuntime
-from wrapq.scopes import DisabledScope
-from wrapq.shells.base import Wrapper
-from wrapq.shells.blocks import (
-    QuantAttention,
-    QuantCausalMask,
-    QuantDecoderLayer,
-    QuantMlp,
-    QuantRotaryEmbedding,
-)
-from wrapq.shells.layers import (
-    QuantActivation,
-    QuantConv,
-    QuantConv1D,
-    QuantEmbedding,
-    QuantIdentity,
-    QuantLayerNorm,
-    QuantLinear,
-    QuantRMSNorm,
-)
-from wrapq.shells.text_model import QuantTextModel, sample_text
-from wrapq.steps import StepNotes, register_step, step_notes
-from wrapq.studies import search, sensitivity, study
-from wrapq.training import begin_training, end_training
-from wrapq.variants import VARIANT_SUFFIXES, Variants
-from wrapq.verdicts import verdict
-from wrapq.views import as_model
+import lazy_loader
 
-__all__ = [
-    "HISTOGRAM_BINS",
-    "VARIANT_SUFFIXES",
-    "Batch",
-    "Batches",
-    "ChannelOp",
-    "ChannelStatistics",
-    "Comparator",
-    "Comparison",
-    "Conditioning",
-    "ConvOptions",
-    "DecoderModel",
-    "DisabledScope",
-    "EntropyObserver",
-    "Error",
-    "ExportResult",
-    "Format",
-    "Group",
-    "GroupFit",
-    "HistogramObserver",
-    "KvCache",
-    "Layer",
-    "Metric",
-    "MinMaxObserver",
-    "Model",
-    "ModelFit",
-    "ModuleModel",
-    "Moments",
-    "MovingAverageObserver",
-    "MseObserver",
-    "Observer",
-    "OnnxModel",
-    "OnnxRuntime",
-    "Peers",
-    "PercentileObserver",
-    "Perplexity",
-    "QuantActivation",
-    "QuantAttention",
-    "QuantCausalMask",
-    "QuantConv",
-    "QuantConv1D",
-    "QuantDecoderLayer",
-    "QuantEmbedding",
-    "QuantIdentity",
-    "QuantLayerNorm",
-    "QuantLinear",
-    "QuantMlp",
-    "QuantRMSNorm",
-    "QuantRotaryEmbedding",
-    "QuantTextModel",
-    "Quantizer",
-    "Range",
-    "Recipe",
-    "RopeConfig",
-    "Safetensors",
-    "SamplingOptions",
-    "Scaling",
-    "Site",
-    "Spec",
-    "Step",
-    "StepNote",
-    "StepNotes",
-    "Study",
-    "Target",
-    "TensorError",
-    "TextConfig",
-    "TextOutputs",
-    "TorchPeers",
-    "VariantOptions",
-    "Variants",
-    "Verdict",
-    "Wrapper",
-    "__version__",
-    "apply_rope",
-    "apply_transform",
-    "as_model",
-    "begin_training",
-    "calibrate",
-    "check_exportable",
-    "compare",
-    "convert",
-    "dequantize_tensor",
-    "diff",
-    "end_training",
-    "export_onnx",
-    "export_pretrained",
-    "fake_quantize",
-    "histogram",
-    "inspect",
-    "load",
-    "make_observer",
-    "min_max",
-    "needs_data",
-    "pack_codes",
-    "prepare",
-    "quantize",
-    "quantize_tensor",
-    "quantized_nodes",
-    "quantizers",
-    "read_batches",
-    "read_pretrained_weights",
-    "read_safetensors",
-    "real_tokens",
-    "recover_recipe",
-    "register_observer",
-    "register_step",
-    "register_wrapper",
-    "sample_text",
-    "save",
-    "scaling_for",
-    "search",
-    "sensitivity",
-    "slice_range",
-    "step_notes",
-    "study",
-    "summarize_steps",
-    "unpack_codes",
-    "variant_recipe",
-    "verdict",
-    "with_target",
-    "write_safetensors",
-]
+from wrapq._built import checked_version
+
+__version__ = checked_version()
+_find, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def _load() -> None:
+    """All at once, since modules register their wrappers as they are imported."""
+    globals().update({name: _find(name) for name in __all__})
+
+
+def __getattr__(name: str) -> object:
+    importlib.import_module("torch")  # It loads LibTorch, which the extension links.
+    if name in __all__:
+        _load()
+    return _find(name)
+
+
+# Only importing torch is worth putting off. With it here, `torch.ops.wrapq` should be too.
+if "torch" in sys.modules:
+    _load()

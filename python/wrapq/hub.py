@@ -14,8 +14,11 @@ from wrapq.foreign import refusing
 Source = str | os.PathLike[str]
 
 _WEIGHTS = "model.safetensors"
-_SHARDS = ["model.safetensors.index.json", "model-*.safetensors"]
-_MAX_CONFIG_BYTES = 16 << 20
+_INDEX = "model.safetensors.index.json"
+_MAX_CONFIG_BYTES = 64 << 20
+_MAX_TOKENIZER_BYTES = 1 << 30
+# These have a head that `QuantTextModel` lacks.
+_OTHER_HEADS = ("Classification", "QuestionAnswering")
 # Where repositories keep the float model, beside any number of quantized ones.
 _USUAL_ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 _MOST_FILES_NAMED = 12
@@ -30,28 +33,50 @@ def is_known_decoder(source: Source) -> bool:
     """Whether `QuantTextModel` implements the model."""
     if "config.json" not in file_names(source):
         return False
-    text = _text_of(_model_file(source, "config.json"))
+    file = _model_file(source, "config.json")
+    if _other_head(file) is not None:
+        return False
     try:
-        _C.TextConfig.from_json(text)
+        _C.TextConfig.from_json(_text_of(file))
     except _C.Error:
         return False
     return True
 
 
+def _other_head(config: Path) -> str | None:
+    classes = settings_in(config).get("architectures")
+    names = map(str, classes if isinstance(classes, list) else [])
+    return next((name for name in names if name.endswith(_OTHER_HEADS)), None)
+
+
 def has_weights(source: Source) -> bool:
-    return not {_WEIGHTS, _SHARDS[0]}.isdisjoint(file_names(source))
+    return not {_WEIGHTS, _INDEX}.isdisjoint(file_names(source))
 
 
 def weights_folder(source: Source) -> Path:
     """The folder that holds a known decoder's `config.json` and safetensors files."""
     text_config(source)  # A model that cannot be read is refused before gigabytes are downloaded.
+    if kind := _other_head(_model_file(source, "config.json")):
+        raise _C.Error(
+            f"'{source}' is a {kind}, whose head would be lost. Load it in transformers, and give that."
+        )
     return checkpoint_folder(source)
 
 
 def checkpoint_folder(source: Source) -> Path:
     """The same for any model."""
     _model_file(source, "config.json")
-    return _model_file(source, _WEIGHTS).parent
+    if _WEIGHTS in (present := file_names(source)) or _INDEX not in present:
+        return _model_file(source, _WEIGHTS).parent
+    index = _model_file(source, _INDEX)
+    shards = settings_in(index).get("weight_map")
+    for shard in set(map(str, shards.values())) if isinstance(shards, dict) else ():
+        if not shard.endswith(".safetensors"):
+            raise _C.Error(f"'{index}' names '{shard}', and wrapq reads only safetensors files.")
+        if shard in present:
+            _model_file(source, shard)
+        _C.file_beside(index, shard)
+    return index.parent
 
 
 def tokenizer_file(source: Source) -> Path:
@@ -81,11 +106,21 @@ def onnx_file(source: Source, name: str | None = None) -> Path:
         listed = ", ".join(f"'{file}'" for file in sorted(choices, key=len)[:_MOST_FILES_NAMED])
         problem = "has several ONNX files" if name is None else f"has no ONNX file '{name}'"
         raise _C.Error(f"'{source}' {problem}. Give --onnx-file one of them, such as {listed}.")
-    for file in present:
-        # External data is named after its model: model.onnx_data, model.onnx.data or model.data.
-        if file.startswith(f"{PurePosixPath(name).with_suffix('')}.") and file not in choices:
-            _model_file(source, file)
-    return _model_file(source, name)
+    file = _model_file(source, name)
+    if _own_folder(source) is None:
+        for location in _external_data_of(file):
+            if (data := str(PurePosixPath(name).parent / location)) in present:
+                _model_file(source, data)
+    return file
+
+
+def _external_data_of(file: Path) -> set[str]:
+    import onnx
+    from onnx.external_data_helper import _get_all_tensors
+
+    with refusing(f"'{file}' is not an ONNX model", "Download it again."):
+        tensors = _get_all_tensors(onnx.load(file, format="protobuf", load_external_data=False))
+    return {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
 
 
 def is_onnx_name(source: Source) -> bool:
@@ -103,11 +138,16 @@ def settings_in(file: Path) -> dict[str, Any]:
     """The object in a JSON file."""
     try:
         settings = json.loads(_text_of(file))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise _C.Error(f"'{file}' is not JSON: {error}.") from None
     if not isinstance(settings, dict):
         raise _C.Error(f"'{file}' holds no JSON object of settings.")
     return settings
+
+
+def contents_of(file: Path) -> bytes:
+    """One of a model's files, to be copied. A link to a file outside the model is refused, lest it be published."""
+    return _C.read_text(_C.file_beside(file.with_name("config.json"), file.name), _MAX_TOKENIZER_BYTES)
 
 
 def file_names(source: Source) -> list[str]:
@@ -156,20 +196,11 @@ def _own_folder(source: Source) -> Path | None:
 def _model_file(source: Source, file: str) -> Path:
     if (folder := _own_folder(source)) is not None:
         return folder / file
+    from huggingface_hub import hf_hub_download
+
     with _naming_hub_errors(os.fspath(source), file):
-        return _download(os.fspath(source), file)
+        return Path(hf_hub_download(os.fspath(source), file))
 
 
 def _naming_hub_errors(name: str, wanted: str) -> AbstractContextManager[None]:
     return refusing(f"'{name}' is no folder, and the Hugging Face Hub gave no {wanted} for it")
-
-
-def _download(name: str, file: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
-
-    try:
-        return Path(hf_hub_download(name, file))
-    except errors.EntryNotFoundError:
-        if file != _WEIGHTS:
-            raise
-    return Path(snapshot_download(name, allow_patterns=_SHARDS)) / file

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from wrapq import _C, hub
+from wrapq.containment import check_contained, is_quantized
 from wrapq.data.inputs import Feed
 from wrapq.data.media import process_audio, process_image
 from wrapq.data.processors import has_preprocessor, load_feature_extractor, load_image_processor
@@ -54,7 +55,8 @@ def _load(source: hub.Source) -> Any:
 
     folder = hub.checkpoint_folder(source)
     settings = hub.settings_in(folder / "config.json")
-    if settings.get("quantization_config"):
+    check_contained(folder / "config.json")
+    if is_quantized(settings):
         raise _C.Error(f"'{source}' is already quantized. Give the float model instead.")
     if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise _C.Error(f"'{source}' needs code of its own, which wrapq does not run. {_ADVICE}")

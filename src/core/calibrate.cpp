@@ -185,7 +185,7 @@ void calibrate_at_once(Model& model, std::vector<Batch> batches, Portions& rest,
       const std::vector<Batch> own = shared ? share_of(batches, peers) : batches;
       if (own.empty()) continue;
       if (fitting && model.is_sequential()) {
-        observe_by_layer(model, own, before, device, progress);
+        if (before > 0 || !fitting->has_observed()) observe_by_layer(model, own, before, device, progress);
       } else {
         observe_batches(model, batch_source(own), before, rest.has_more() ? 0 : before + std::ssize(own),
                         progress);

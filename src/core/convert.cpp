@@ -1,3 +1,4 @@
+#include <ATen/TensorOperators.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/Exception.h>
@@ -67,6 +68,23 @@ void round_gains(Model& model) {
   }
 }
 
+/// Coarsens the scales that are too fine for an integer bias. The other channels keep the codes that steps
+/// found.
+void make_room_for_bias(Layer& layer) {
+  constexpr double kLeastWidening = 1.5;
+  Quantizer& quantizer = *layer.weight_site.quantizer;
+  const Tensor values = quantizer.dequantized();
+  const Scaling found = quantizer.scaling();
+  quantizer.reset();
+  layer.observe_weight(layer.float_weight().contiguous());
+  quantizer.freeze();
+  const Scaling roomy = quantizer.scaling();
+  const Tensor kept = roomy.scale < found.scale * kLeastWidening;
+  quantizer.set_scaling(
+      {found.scale.where(kept, roomy.scale), found.zero_point.where(kept, roomy.zero_point)});
+  layer.round_weight(values);
+}
+
 void round_weights(Model& model, const Progress& progress) {
   std::vector<Layer*> layers = model.layers();
   std::erase_if(layers, [](const Layer* layer) { return !layer->weight_site.quantizer; });
@@ -76,10 +94,7 @@ void round_weights(Model& model, const Progress& progress) {
   for (Layer* layer : layers) {
     Quantizer& quantizer = *layer->weight_site.quantizer;
     if (quantizer.has_codes()) quantizer.freeze();
-    if (quantizer.has_codes() && layer->bias_overflows()) {
-      quantizer.reset();
-      layer->bias_correction = Tensor();
-    }
+    if (quantizer.has_codes() && layer->bias_overflows()) make_room_for_bias(*layer);
     if (quantizer.has_codes()) {
       if (readers.count(&quantizer) > 1) layer->mark_rounded();
     } else {

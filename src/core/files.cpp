@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <random>
 #include <system_error>
@@ -45,6 +46,12 @@ void sync_to_disk(const fs::path& file, const fs::path& shown) {
   check_written(shown, error);
 }
 
+/// The folder of the file, or of what it links to. Links from there are the cache's own affair.
+fs::path folder_linked_to(const fs::path& file) {
+  const fs::path target = fs::is_symlink(file) ? file.parent_path() / fs::read_symlink(file) : file;
+  return fs::canonical(target.parent_path());
+}
+
 }  // namespace
 
 uint64_t regular_file_size(const fs::path& path) {
@@ -74,6 +81,23 @@ std::string read_text(const fs::path& path, uint64_t max_bytes) {
   return text;
 }
 
+fs::path file_beside(const fs::path& owner, const std::string& name) {
+  const auto refuse = [&] {
+    fail("'{}' names '{}', which lies outside its folder. Put that file beside it.", owner.string(), name);
+  };
+  const fs::path relative = fs::path(name).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == ".." || name.contains('\0'))
+    refuse();
+  fs::path file = owner.parent_path() / relative;
+  regular_file_size(file);
+  const fs::path folder = fs::canonical(fs::absolute(owner).parent_path());
+  const fs::path real = fs::canonical(file);
+  const bool lies_in_folder = std::ranges::mismatch(folder, real).in1 == folder.end();
+  const fs::path cache = folder_linked_to(fs::absolute(owner));
+  if (!lies_in_folder && (cache == folder || cache != folder_linked_to(fs::absolute(file)))) refuse();
+  return file;
+}
+
 AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
   path_ = writable_destination(path_);
   std::error_code error;
@@ -91,11 +115,16 @@ AtomicFile::~AtomicFile() {
   if (!temporary_.empty()) fs::remove(temporary_, ignored);
 }
 
-void AtomicFile::commit() {
+void AtomicFile::finish() {
   if (temporary_.empty()) fail("'{}' is already committed. Open another AtomicFile.", path_.string());
-  stream_.close();
+  const bool was_open = stream_.is_open();
+  if (was_open) stream_.close();
   if (!stream_) check_written(path_, last_file_error());
-  sync_to_disk(temporary_, path_);
+  if (was_open) sync_to_disk(temporary_, path_);
+}
+
+void AtomicFile::commit() {
+  finish();
   std::error_code error;
   if (const auto old = fs::status(path_, error); fs::exists(old)) {
     fs::permissions(temporary_, old.permissions(), error);  // Not every file system has them.

@@ -5,6 +5,7 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/digest.h"
 #include "core/holding_out.h"
@@ -73,6 +74,25 @@ std::vector<Batch> spread_selection(const std::vector<Batch>& samples, int64_t m
   return chosen;
 }
 
+bool only_inputs_observe(Model& model, const std::vector<Group>& groups) {
+  std::set<const Site*> inputs;
+  for (const Group& group : groups) {
+    for (const Layer* layer : group.layers) inputs.insert(&layer->input_site);
+  }
+  return std::ranges::all_of(observing_sites(model), [&](const Site* site) { return inputs.contains(site); });
+}
+
+std::vector<Tensor> transform_values(Model& model) {
+  std::vector<Tensor> values;
+  for (const Site* site : model.sites()) {
+    for (const ChannelOp& op : site->transform) values.push_back(op.values);
+  }
+  for (const Layer* layer : model.layers()) {
+    for (const ChannelOp& op : layer->output_transform) values.push_back(op.values);
+  }
+  return values;
+}
+
 bool same_conditioning(const Conditioning& a, const Conditioning& b) {
   return a.centre.is_same(b.centre) && a.factor.is_same(b.factor) && a.mix.is_same(b.mix);
 }
@@ -94,6 +114,7 @@ Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, P
       fail("calibrate: batch {}: {}", index, error.what());
     }
   }
+  const size_t given = samples.size();
   samples.resize(std::min(std::ssize(samples), model.preparation()->recipe.step_samples));
   try {
     if (!samples.empty()) limits_ = model.step_limits(samples.front());
@@ -101,6 +122,7 @@ Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, P
     fail("calibrate: the first batch: {}", error.what());
   }
   samples = spread_selection(samples, limits_.samples);
+  observes_ = model.is_sequential() && peers.size() == 1 && samples.size() == given;
   const int64_t count = std::ssize(samples);
   const int64_t most = std::ranges::max(gather_numbers(peers, count));
   if (most == 0) fail("calibrate: every batch is empty.");
@@ -186,6 +208,8 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
   fit_.expected.clear();
 
   const bool two_streams = needs_two_streams();
+  // What passes through the groups is then what the finished model sees, which spares a second pass.
+  observes_ = observes_ && !two_streams && only_inputs_observe(model, groups);
   Samples samples(model, fit_.fitted, by_rows_ ? std::vector<Batch>() : fit_.held_out, by_rows_, two_streams,
                   limits_, device_);
   for (size_t index = 0; index < groups.size(); ++index) {
@@ -209,12 +233,24 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
       }
       journal.record(stage, model, sites_of(group), group.layers, first_note);
     }
-    samples.leave(weight.defined() ? weight : joined_weight(group, device_));
+    samples.leave(weight.defined() ? weight : joined_weight(group, device_), observes_);
     release_free_pages_after(group);
     if (progress_) progress_(stage < finished ? "resuming" : "running steps", stage, std::ssize(groups));
   }
   fold_divisions(groups);
+  end_steps();
+}
+
+void Fitting::end_steps() {
+  const std::vector<Tensor> before = transform_values(fit_.model);
   for (const auto& step : steps_) step->end(fit_);
+  if (!observes_) return;
+  const auto watching = observing_sites(fit_.model);
+  observes_ = std::ranges::equal(before, transform_values(fit_.model), &Tensor::is_same) &&
+              std::ranges::all_of(watching, [](const Site* site) { return site->quantizer->has_data(); });
+  for (const Site* site : watching) {
+    if (!observes_) site->quantizer->reset();
+  }
 }
 
 void Fitting::tune() {

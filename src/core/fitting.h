@@ -16,12 +16,15 @@ class Fitting {
 
   /// Everything that comes before the ranges. `journal` is as `CalibrateOptions::resume`.
   void run(const std::optional<std::filesystem::path>& journal, int64_t data_digest);
-  /// What comes after them.
+  /// Whether `run` has also shown the quantizers all of the batches.
+  bool has_observed() const { return observes_; }
+  /// What comes after the ranges.
   void tune();
 
  private:
   bool needs_two_streams() const;
   int64_t journal_key(int64_t data_digest) const;
+  void end_steps();
   void condition(GroupFit& fit) const;
   void fit_group(GroupFit& fit, bool two_streams) const;
 
@@ -31,6 +34,7 @@ class Fitting {
   const Progress& progress_;
   StepLimits limits_;
   bool by_rows_ = false;
+  bool observes_ = false;
 };
 
 /// Every `size`-th of `items` from `rank` on.

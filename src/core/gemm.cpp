@@ -6,6 +6,8 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/linear.h>
 
+#include "wrapq/core/interruption.h"
+
 namespace wrapq {
 namespace {
 
@@ -49,11 +51,12 @@ bool sums_are_wide() {
 }  // namespace
 
 Tensor fast_linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  // MKL runs at half of oneDNN's speed on AMD CPUs, but oneDNN takes longer to start.
-  constexpr int64_t kFewestRows = 8;
-  constexpr int64_t kLeastWork = 1 << 20;
+  // MKL runs at half of oneDNN's speed on AMD CPUs, and takes one row on one thread. oneDNN is slower to
+  // start.
+  constexpr int64_t kLeastWork = 1 << 19;
   static const OneDnnOp op("mkldnn::_linear_pointwise");
-  const bool pays = x.numel() >= kFewestRows * weight.size(1) && x.numel() * weight.size(0) >= kLeastWork;
+  InterruptionScope::poll();
+  const bool pays = x.numel() * weight.size(0) >= kLeastWork;
   const bool fits = x.is_cpu() && x.scalar_type() == at::kFloat && weight.scalar_type() == at::kFloat &&
                     x.size(-1) == weight.size(1);
   if (!pays || !fits || !op.exists()) return at::linear(x, weight, bias);
@@ -73,6 +76,7 @@ Tensor pack_for_integer_gemm(const Tensor& codes) {
 
 Tensor integer_linear(const Tensor& codes, const Scaling& input, const Tensor& packed_weight,
                       const Tensor& weight_scale, const Tensor& bias) {
+  InterruptionScope::poll();
   const Tensor scale = weight_scale.flatten();
   return integer_gemm_op()({codes, input.scale.item<double>(), input.zero_point.item<int64_t>(),
                             packed_weight, scale, scale.new_zeros(scale.sizes(), at::kInt),

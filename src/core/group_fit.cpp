@@ -74,7 +74,8 @@ GroupFit::GroupFit(Model& model, const Group& group, RowSource fitted, const Row
       preparation_(*model.preparation()),
       group_(group),
       fitted_(std::move(fitted)),
-      peers_(peers) {
+      peers_(peers),
+      first_note_(preparation_.notes.size()) {
   std::vector<Tensor> weights;
   std::vector<Tensor> biases;
   for (const Layer* layer : group.layers) {
@@ -127,7 +128,7 @@ std::pair<int64_t, int64_t> GroupFit::rows_of(const Layer& layer) const {
   fail("'{}' is not in the group of '{}'.", layer.name, group_.name());
 }
 
-void GroupFit::note(StepNote note) { preparation_.add_note(std::move(note)); }
+void GroupFit::note(StepNote note) { preparation_.add_note(std::move(note), first_note_); }
 
 const Spec* GroupFit::input_spec() const {
   for (const Layer* layer : group_.layers) {
@@ -162,12 +163,12 @@ double GroupFit::error(const Conditioning& candidate, bool round_weights) const 
                      energy_of(probe_.output * probe_.row_weights));
 }
 
-double GroupFit::price(const Conditioning& candidate) const {
+double GroupFit::added_work(const Conditioning& candidate) const {
   double added = 0;
   if (candidate.factor.defined() && !group_.fold && !group_.divides_freely) added += kOperationsInPass;
   if (candidate.centre.defined() && !group_.centres_freely) added += 2 * kOperationsInPass;
   if (candidate.mix.defined()) added += kOperationsInPass + static_cast<double>(candidate.mix.size(0));
-  return price_of(added / static_cast<double>(weight_.size(0)));
+  return added / static_cast<double>(weight_.size(0));
 }
 
 double GroupFit::share_of_stream() const {
@@ -254,6 +255,7 @@ void GroupFit::set_rounded(Layer& layer, const Tensor& values, const Scaling& sc
   if (active_spec(layer.weight_site) == nullptr) fail("'{}' keeps its weight in float.", layer.name);
   if (values.dim() != 2 || values.size(0) != layer.weight.size(0) || values.numel() != layer.weight.numel())
     fail("the rounded weight of '{}' has the wrong shape.", layer.name);
+  judged_ = {};
   // The observer's ranges are done with, and take twice the memory of the scales. `scaling` may be its own.
   Scaling kept = scaling;
   for (Tensor* part : {&kept.scale, &kept.zero_point}) {
@@ -271,10 +273,20 @@ double GroupFit::error(const Layer& layer, const Tensor& values, const Tensor& o
     judge_.energy = fast_linear(judge_.input, weight_, bias_).mul_(held_out_weights_).square_().sum(0);
   }
   const auto [first, end] = rows_of(layer);
-  Tensor difference = fast_linear(judge_.input, values - weight_.slice(0, first, end), offset);
-  if (judge_.miss.defined()) difference.sub_(judge_.miss.slice(1, first, end));
-  return error_ratio(energy_of(difference.mul_(held_out_weights_)),
-                     judge_.energy.slice(0, first, end).sum().item<double>());
+  if (judged_.layer != &layer || !judged_.values.is_same(values) || judged_.version != version_of(values)) {
+    Tensor difference = fast_linear(judge_.input, values - weight_.slice(0, first, end));
+    if (judge_.miss.defined()) difference.sub_(judge_.miss.slice(1, first, end));
+    difference.mul_(held_out_weights_);
+    judged_ = {&layer, version_of(values), values, held_out_weights_.t().mm(difference).flatten(),
+               energy_of(difference)};
+  }
+  double error = judged_.energy;
+  if (offset.defined()) {
+    const Tensor shift = offset.expand({end - first});
+    error += 2 * shift.dot(judged_.difference_sum).item<double>() +
+             energy_of(shift) * energy_of(held_out_weights_);
+  }
+  return error_ratio(std::max(error, 0.0), judge_.energy.slice(0, first, end).sum().item<double>());
 }
 
 }  // namespace wrapq

@@ -9,8 +9,7 @@
 namespace wrapq {
 
 /// Copying and printing JSON recurse, so depth is limited before anything is built.
-inline void check_json_depth(std::string_view text, std::string_view place) {
-  constexpr int kMaxDepth = 64;
+inline void check_json_depth(std::string_view text, std::string_view place, int deepest = 64) {
   int depth = 0;
   bool quoted = false;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -21,8 +20,8 @@ inline void check_json_depth(std::string_view text, std::string_view place) {
       i += c == '\\' ? 1 : 0;
     } else if (c == ']' || c == '}') {
       --depth;
-    } else if ((c == '[' || c == '{') && ++depth > kMaxDepth) {
-      fail("{} is nested more than {} deep. Check that it is the right file.", place, kMaxDepth);
+    } else if ((c == '[' || c == '{') && ++depth > deepest) {
+      fail("{} is nested more than {} deep. Check that it is the right file.", place, deepest);
     }
   }
 }

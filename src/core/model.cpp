@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "core/rows.h"
 #include "wrapq/core/pipeline.h"
@@ -95,6 +96,7 @@ class WholeModelStream : public Stream {
       const auto swap_all = [this] { std::ranges::for_each(at_start_, &Conditioned::swap); };
       swap_all();
       const auto swap_back = c10::make_scope_exit(swap_all);
+      const DisabledScope unobserved(quantizers(model_));
       model_.run(copy_of(batch_));
       inputs_ = std::move(capture.inputs);
       end_ = capture.end;
@@ -185,11 +187,11 @@ Batch copy_of(const Batch& batch) {
   return copy;
 }
 
-void Preparation::add_note(StepNote note) {
-  const auto earlier = std::find_if(notes.rbegin(), notes.rend(), [&](const StepNote& other) {
-    return other.step == note.step && other.place == note.place;
+void Preparation::add_note(StepNote note, size_t first) {
+  const auto earlier = std::ranges::find_if(notes | std::views::drop(first), [&](const StepNote& other) {
+    return other.place == note.place && other.step == note.step;
   });
-  (earlier != notes.rend() ? *earlier : notes.emplace_back()) = std::move(note);
+  (earlier != notes.end() ? *earlier : notes.emplace_back()) = std::move(note);
 }
 
 }  // namespace wrapq

@@ -9,6 +9,7 @@
 #include "core/json.h"
 #include "core/names.h"
 #include "core/patterns.h"
+#include "core/served_specs.h"
 #include "wrapq/core/pipeline.h"
 
 namespace wrapq {
@@ -97,6 +98,14 @@ Spec resolve_spec(Spec spec, const Choice& choice, const Target& target) {
   // The same values, in the type whose products cannot saturate.
   if (is_matrix && target.saturating_products && spec.format == "int8" && !*spec.symmetric)
     spec.format = "uint8";
+  if (!target.keeps_architecture) {
+    if (spec.fp8_scale && spec.power_of_two)
+      fail("prepare: '{}' has FP8 scales, which cannot all be powers of two.", site.name);
+    return spec;
+  }
+  check_served_spec(site, choice.layer, spec);
+  // Servers merge layers that read one tensor, and need one scale for them all. Powers of two can be traded.
+  if (spec.fp8_scale) spec.power_of_two = is_matrix;
   return spec;
 }
 
@@ -130,16 +139,20 @@ std::vector<Choice> default_choices(Model& model, const Recipe& recipe) {
     for (const Site* site : {&layer->input_site, &layer->weight_site, &layer->output_site})
       owners[site] = layer;
   }
+  const Target& target = Target::named(recipe.target);
   std::vector<Choice> choices;
   for (Site* site : model.sites()) {
     Choice choice{site, owners[site], spec_for_role(recipe, site->role)};
     const bool is_kernel = site->role == Role::weight && choice.layer->kind != Layer::Kind::linear;
-    if (is_kernel && choice.spec && has_groups(*choice.spec)) choice.spec = recipe.tables;
+    const bool fits_no_group = target.has_few_forms && site->role == Role::weight && choice.spec &&
+                               choice.spec->group_size == 0 && choice.layer->weight.size(-1) % 64 != 0;
+    if ((is_kernel || fits_no_group) && choice.spec && has_groups(*choice.spec)) choice.spec = recipe.tables;
+    if (site->role == Role::table && target.keeps_architecture) choice.spec.reset();
     // No runtime has a convolution that is quick on an input which it must first measure.
     const bool feeds_kernel =
         site->role == Role::input && choice.layer != nullptr && choice.layer->kind != Layer::Kind::linear;
     if (feeds_kernel && choice.spec && choice.spec->dynamic &&
-        (has_groups(*choice.spec) || Target::named(recipe.target).packs_weights))
+        (has_groups(*choice.spec) || target.packs_weights))
       choice.spec.reset();
     choice.skipped = std::any_of(recipe.skip.begin(), recipe.skip.end(),
                                  [&](const std::string& pattern) { return pattern_covers(pattern, *site); });
@@ -239,6 +252,7 @@ void prepare(Model& model, const Recipe& recipe, const ModuleClasses& classes) {
   if (model.preparation()) fail("prepare: the model is already prepared. Prepare the float model instead.");
   recipe.validate();
   const Target& target = Target::named(recipe.target);
+  if (target.keeps_architecture) check_served_model(model);
   add_names_by_class(model, recipe, classes);
   std::vector<Choice> choices = default_choices(model, recipe);
   if (choices.empty() && !recipe.float16) fail("prepare: the model holds no layer that wrapq can quantize.");

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/json.h"
+#include "core/json_object.h"
 #include "core/names.h"
 #include "wrapq/core/step.h"
 
@@ -60,13 +61,11 @@ Placement placement_named(std::string_view name) {
 
 Json parse_versioned(const std::string& text, const std::string& kind, int newest_version) {
   constexpr int kDeepest = 16;
-  const auto limit_depth = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > kDeepest) fail("the {} is nested more than {} deep.", kind, kDeepest);
-    return true;
-  };
+  check_json_depth(text, "the " + kind, kDeepest);
   Json json;
   try {
-    json = Json::parse(text, limit_depth);
+    // An object that keeps its order would search all its keys to add one.
+    json = nlohmann::json::parse(text);
   } catch (const Json::exception& error) {
     fail("the {} is not JSON: {}", kind, error.what());
   }

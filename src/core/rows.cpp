@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "wrapq/core/gemm.h"
+#include "wrapq/core/interruption.h"
 
 namespace wrapq {
 namespace {
@@ -155,6 +156,7 @@ void ProductOperand::add_product(Tensor& sum, const ProductOperand& other) {
   constexpr int64_t kElementsInPart = 1 << 22;
   const int64_t step = std::max<int64_t>(kElementsInPart / sum.size(1), 1);
   for (int64_t first = 0; first < sum.size(0); first += step) {
+    InterruptionScope::poll();
     const auto part = [&](const Tensor& matrix) { return matrix.slice(0, first, first + step); };
     const Tensor products = at::_int_mm(part(transposed_), other.values_);
     part(sum).addcmul_(products.to(at::kFloat).mul_(other.scale_), part(scale_.t()));

@@ -16,6 +16,7 @@
 
 #include "core/json_object.h"
 #include "wrapq/core/files.h"
+#include "wrapq/core/interruption.h"
 
 namespace wrapq {
 namespace {
@@ -251,6 +252,7 @@ void write_safetensors(const std::filesystem::path& path, const Safetensors& con
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{header.size()});
   file.stream().write(length.data(), length.size()) << header;
   for (const auto& [name, tensor] : tensors) {
+    InterruptionScope::poll();
     const auto dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
     file.stream().write(static_cast<const char*>(dense.const_data_ptr()),
                         static_cast<std::streamsize>(dense.nbytes()));

@@ -63,7 +63,7 @@ void StandIns::choose(bool rounded) {
 
 Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out,
                  bool by_rows, bool two_streams, const StepLimits& limits, at::Device device)
-    : quantizers_(quantizers(model)),
+    : quantizers_(model.is_sequential() ? quantizers(model) : decltype(quantizers_)()),
       sequential_(model.is_sequential()),
       by_rows_(by_rows),
       two_streams_(two_streams),
@@ -164,15 +164,26 @@ Rows Samples::held_out() {
   return join_rows(parts);
 }
 
-void Samples::leave(const Tensor& weight) {
-  const DisabledScope unobserved(quantizers_);
+void Samples::leave(const Tensor& weight, bool observes) {
+  std::vector<const Site*> watching;
+  auto others = quantizers_;
+  for (const Layer* layer : group_->layers) {
+    const Site& site = layer->input_site;
+    if (observes && site.observes() && std::erase(others, site.quantizer) > 0) watching.push_back(&site);
+  }
+  const DisabledScope unobserved(others);
   if (sequential_) stand_ins_.update(weight, two_streams_);
   stand_ins_.choose(false);
   for (const Sample& sample : samples_) {
     if (two_streams_ && !group_->writes_residual) sample.float_stream->advance(index_);
   }
   stand_ins_.choose(true);
-  for (const Sample& sample : samples_) sample.stream->advance(index_);
+  // Only a writer runs, and so passes its input's site, as the stream advances.
+  if (group_->writes_residual) watching.clear();
+  for (const Sample& sample : samples_) {
+    for (const Site* site : watching) (*site)(sample.stream->input(index_, 0).unsqueeze(0));
+    sample.stream->advance(index_);
+  }
 }
 
 }  // namespace wrapq

@@ -47,8 +47,9 @@ class Samples {
   RowSource fitted();
   /// Call it before reading the fitted rows.
   Rows held_out();
-  /// Moves past the group, whose float weight is now `weight`.
-  void leave(const Tensor& weight);
+  /// Moves past the group, whose float weight is now `weight`. If `observes`, the group's input sees each
+  /// sample.
+  void leave(const Tensor& weight, bool observes);
 
  private:
   struct Sample {
@@ -61,6 +62,7 @@ class Samples {
   /// Whether there are held-out samples, or fitted ones, and none of them reaches the group.
   bool all_miss_group(bool held_out);
 
+  /// Those that streams must not show anything to. A stream of the whole model sees to that itself.
   std::vector<std::shared_ptr<Quantizer>> quantizers_;
   bool sequential_;
   bool by_rows_;

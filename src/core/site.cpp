@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "wrapq/core/interruption.h"
+
 namespace wrapq {
 namespace {
 
@@ -11,6 +13,7 @@ thread_local PaddingScope* current_padding = nullptr;
 }  // namespace
 
 Tensor Site::pass(const Tensor& x) const {
+  InterruptionScope::poll();
   return current_tap != nullptr ? current_tap->visit(*this, x) : quantize(x);
 }
 

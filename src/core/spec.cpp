@@ -84,8 +84,7 @@ void Spec::validate() const {
       (!has_groups || !parsed.is_signed || !is_symmetric() || dynamic || power_of_two || float16_scale))
     fail("only the plain scales of a weight in signed, symmetric groups can be searched, and this is {}.",
          describe());
-  if (fp8_scale &&
-      (!has_groups || !parsed.is_signed || !is_symmetric() || searched || power_of_two || float16_scale))
+  if (fp8_scale && (!has_groups || !parsed.is_signed || !is_symmetric() || searched || float16_scale))
     fail("only signed, symmetric groups can have FP8 scales, and this is {}.", describe());
   make_observer(*this);
 }
@@ -125,7 +124,8 @@ Tensor tensor_scale_for(const Range& range, const Spec& spec) {
   const Tensor peak = range.high.maximum(-range.low).to(at::kFloat).max();
   const Tensor scale =
       divided(peak, Format::named(spec.format).highest() * Format::named("fp8_e4m3").highest());
-  return scale.masked_fill(scale <= 0, 1).clamp_min(kLeast);
+  const Tensor usable = scale.masked_fill(scale <= 0, 1).clamp_min(kLeast);
+  return spec.power_of_two ? next_power_of_two(usable) : usable;
 }
 
 Scaling scaling_for(const Range& range, const Spec& spec) {

@@ -14,6 +14,24 @@ namespace {
 
 constexpr std::array<std::string_view, 4> kChannelOpNames{"divide", "subtract", "mix", "replace"};
 
+/// Adds a key that the object is known to lack. Its own operators would search it first.
+Json& append_key(Json& object, const std::string& key, Json value) {
+  return object.get_ref<Json::object_t&>().emplace_back(key, std::move(value)).second;
+}
+
+std::map<std::string, const Json*> values_by_key(const Json& object) {
+  std::map<std::string, const Json*> values;
+  for (const auto& item : object.items()) values[item.key()] = &item.value();
+  return values;
+}
+
+/// An object that grows would copy all that it holds, since its keys cannot be moved.
+Json object_with_room(size_t keys) {
+  Json object = Json::object();
+  object.get_ref<Json::object_t&>().reserve(keys);
+  return object;
+}
+
 class StateWriter {
  public:
   /// The name under which the tensor is kept. One that many layers share is kept once.
@@ -66,7 +84,8 @@ class StateWriter {
 
 class StateReader {
  public:
-  explicit StateReader(const State& state) : state_(state) {}
+  explicit StateReader(const State& state)
+      : state_(state), stored_(values_by_key(state.json.at("quantizers"))) {}
 
   Tensor tensor(const Json& name) const {
     if (name.is_null()) return {};
@@ -95,7 +114,8 @@ class StateReader {
   std::shared_ptr<Quantizer> quantizer(const std::string& name, const std::shared_ptr<Quantizer>& present) {
     auto& result = quantizers_[name];
     if (result) return result;
-    const Json& json = state_.json.at("quantizers").at(name);
+    if (!stored_.contains(name)) fail("the quantizer '{}' is missing.", name);
+    const Json& json = *stored_.at(name);
     const Spec spec = spec_from_json(json.at("spec"));
     result = present && present->name() == name ? present : std::make_shared<Quantizer>(name, spec);
     result->set_spec(spec);
@@ -121,6 +141,7 @@ class StateReader {
 
  private:
   const State& state_;
+  std::map<std::string, const Json*> stored_;
   std::map<std::string, std::shared_ptr<Quantizer>> quantizers_;
 };
 
@@ -165,16 +186,17 @@ State capture_state(const std::vector<Site*>& sites, const std::vector<Layer*>& 
                     bool with_observations) {
   StateWriter writer;
   const std::set<const Site*> captured(sites.begin(), sites.end());
-  Json quantizers = Json::object();
-  Json site_states = Json::object();
-  Json layer_states = Json::object();
+  std::set<const Quantizer*> written{nullptr};
+  Json quantizers = object_with_room(sites.size());
+  Json site_states = object_with_room(sites.size());
+  Json layer_states = object_with_room(layers.size());
   for (const Site* site : sites) {
     const Quantizer* quantizer = site->quantizer.get();
-    if (quantizer != nullptr && !quantizers.contains(quantizer->name()))
-      quantizers[quantizer->name()] = writer.quantizer(*quantizer, with_observations);
-    site_states[site->name] = {{"quantizer", quantizer != nullptr ? Json(quantizer->name()) : Json()},
-                               {"transform", writer.transform(site->name + ".transform", site->transform)}};
-    Json& json = site_states[site->name];
+    if (written.insert(quantizer).second)
+      append_key(quantizers, quantizer->name(), writer.quantizer(*quantizer, with_observations));
+    Json& json = append_key(site_states, site->name,
+                            {{"quantizer", quantizer != nullptr ? Json(quantizer->name()) : Json()},
+                             {"transform", writer.transform(site->name + ".transform", site->transform)}});
     write_flags(kSiteFlags, *site, json);
     if (captured.contains(site->leader)) json["leader"] = site->leader->name;
     // JSON has no infinity.
@@ -183,13 +205,13 @@ State capture_state(const std::vector<Site*>& sites, const std::vector<Layer*>& 
                       std::min<double>(site->clip->second, std::numeric_limits<float>::max())};
   }
   for (const Layer* layer : layers) {
-    layer_states[layer->name] = {
-        {"shape", layer->weight.sizes().vec()},
-        {"input_transform", writer.transform(layer->name + ".input_transform", layer->input_transform)},
-        {"output_transform", writer.transform(layer->name + ".output_transform", layer->output_transform)},
-        {"bias_offset", writer.tensor(layer->name + ".bias_offset", layer->bias_offset)},
-        {"bias_correction", writer.tensor(layer->name + ".bias_correction", layer->bias_correction)}};
-    Json& json = layer_states[layer->name];
+    Json& json = append_key(
+        layer_states, layer->name,
+        {{"shape", layer->weight.sizes().vec()},
+         {"input_transform", writer.transform(layer->name + ".input_transform", layer->input_transform)},
+         {"output_transform", writer.transform(layer->name + ".output_transform", layer->output_transform)},
+         {"bias_offset", writer.tensor(layer->name + ".bias_offset", layer->bias_offset)},
+         {"bias_correction", writer.tensor(layer->name + ".bias_correction", layer->bias_correction)}});
     write_flags(kLayerFlags, *layer, json);
     if (!layer->folded_norm.empty()) json["folded_norm"] = layer->folded_norm;
     if (layer->training_offset.defined())
@@ -241,9 +263,9 @@ void restore_state(Model& model, const State& state) {
 }
 
 void restore_whole_state(Model& model, const State& state) {
+  const auto saved = values_by_key(state.json.at("sites"));
   for (const Site* site : model.sites()) {
-    if (!state.json.at("sites").contains(site->name))
-      fail("the saved model has no '{}', so this is another.", site->name);
+    if (!saved.contains(site->name)) fail("the saved model has no '{}', so this is another.", site->name);
   }
   restore_state(model, state);
 }

@@ -7,7 +7,7 @@
 namespace wrapq {
 
 const Target& Target::named(std::string_view name) {
-  static const std::array<Target, 3> targets{
+  static const std::array<Target, 4> targets{
       Target{.name = "onnxruntime",
              .asymmetric = true,
              .negative_scales = true,
@@ -18,7 +18,7 @@ const Target& Target::named(std::string_view name) {
              .requantizes = true,
              .reads_codes = true,
              .newest_opset = 27},
-      Target{.name = "tensorrt", .rounds_skip_inputs = true, .float16_scales = true},
+      Target{.name = "tensorrt", .rounds_skip_inputs = true, .float16_scales = true, .has_few_forms = true},
       // Transformers.js 3 runs on ONNX Runtime 1.21.
       Target{.name = "transformers.js",
              .asymmetric = true,
@@ -30,6 +30,7 @@ const Target& Target::named(std::string_view name) {
              .reads_codes = true,
              .packs_weights = true,
              .newest_opset = 22},
+      Target{.name = "compressed-tensors", .asymmetric = true, .keeps_architecture = true},
   };
   std::vector<std::string> names;
   for (const Target& target : targets) {

@@ -63,18 +63,20 @@ exporting::Graph marked_graph(Model& model, const ExportOptions& options) {
 void check_exportable(Model& model, std::optional<int64_t> length) {
   if (length) check_length(model, *length);
   if (!model.preparation()) return;
+  const Target& target = Target::named(model.preparation()->recipe.target);
+  if (target.keeps_architecture)
+    fail("export_onnx: the target {} is no ONNX runtime. Call export_checkpoint.", target.name);
   for (const Layer* layer : model.layers()) {
     const Quantizer* quantizer = layer->weight_site.quantizer.get();
-    if (quantizer == nullptr || !quantizer->enabled || !is_block_format(quantizer->spec()) ||
-        layer->weight.size(-1) % quantizer->spec().group_size == 0) {
-      continue;
-    }
+    if (quantizer == nullptr || !quantizer->enabled || quantizer->spec().group_size == 0) continue;
+    const bool needs_whole_groups = target.has_few_forms || is_block_format(quantizer->spec());
+    if (!needs_whole_groups || layer->weight.size(-1) % quantizer->spec().group_size == 0) continue;
     fail("export_onnx: '{}' has {} inputs, and TensorRT needs whole groups of {}. Skip it.", layer->name,
          layer->weight.size(-1), quantizer->spec().group_size);
   }
   for (const auto* site : model.sites()) {
     if (!site->quantizer || !site->quantizer->enabled) continue;
-    exporting::check_form(*site, Target::named(model.preparation()->recipe.target));
+    exporting::check_form(*site, target);
     if (site->quantizer->spec().float16_scale && dynamic_cast<OnnxModel*>(&model) == nullptr) {
       fail(
           "export_onnx: '{}' has float16 scales, whose arithmetic only an ONNX file simulates. Export the "

@@ -27,7 +27,7 @@ constexpr float kHalfMask = 1e4;
 bool needs_float32(const Node& node) {
   return is_op(&node, {"Identity", "Cast", "CastLike", "CumSum", "Range", "ReduceSum", "ReduceSumSquare",
                        "ReduceL1", "ReduceL2", "ReduceProd", "Resize", "Upsample", "RoiAlign", "GridSample",
-                       "NonMaxSuppression", "TopK"}) ||
+                       "NonMaxSuppression", "TopK", "Bernoulli", "EyeLike"}) ||
          node.op_type().starts_with("Random") || node.op_type().starts_with("Sequence") ||
          node.op_type().ends_with("uantizeLinear") || !subgraphs_of(node).empty();
 }

@@ -8,6 +8,7 @@
 #include "onnx/float16.h"
 #include "onnx/operators.h"
 #include "onnx/rounding.h"
+#include "onnx/simplify.h"
 #include "onnx/tidy.h"
 
 namespace wrapq::exporting {
@@ -278,6 +279,8 @@ class Lowering {
 }  // namespace
 
 int64_t lower(Graph& graph, const std::vector<const Layer*>& layers, const Recipe& recipe) {
+  // In float16 a finite mask can overflow.
+  if (Target::named(recipe.target).requantizes && !recipe.float16) simplify_for_runtime(graph);
   Lowering(graph, layers, recipe).run();
   if (!recipe.float16) return 0;
   drop_unused(graph);

@@ -161,6 +161,10 @@ void check_form(const Site& site, const Target& target) {
     refuse("ONNX opset 21 has no FP4 or NF4 type");
   if (format_of(*site.quantizer).bits > 8 && !target.wide_integers)
     refuse(target.name + " takes no integer of more than 8 bits");
+  if (target.has_few_forms && kind == Format::Kind::e5m2) refuse(target.name + " has no FP8 but E4M3");
+  if (target.has_few_forms && site.role == Role::weight && spec.format == "int4" && spec.group_size != 64 &&
+      spec.group_size != 128)
+    refuse(target.name + " takes int4 only in groups of 64 or 128");
   if (site.is_constant()) return;
   const auto granularity = spec.granularity.value_or(Granularity::tensor);
   if (spec.dynamic && (spec.format != "uint8" || granularity != Granularity::tensor || spec.is_symmetric() ||

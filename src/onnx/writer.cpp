@@ -157,6 +157,7 @@ std::vector<std::filesystem::path> write_model(const Graph& graph,
     if (progress) progress("export", ++done, std::ssize(plan.initializers));
   }
   // The model comes last, so that it never names data that is not there.
+  model.finish();
   if (data) data->commit();
   model.commit();
   return data ? std::vector{path, data_path} : std::vector{path};

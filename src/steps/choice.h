@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <string>
 #include <utility>
 
@@ -26,6 +25,8 @@ class ConditioningChoice {
 
   /// Returns whether it is the best so far.
   bool offer(const Conditioning& candidate, const std::string& detail) {
+    if (fit_.group().layers.front()->target->keeps_architecture && fit_.added_work(candidate) > 0)
+      return false;
     const double error = fit_.error(candidate);
     if (!(cost_of(candidate, error) < cost_)) return false;
     cost_ = cost_of(candidate, error);
@@ -54,7 +55,7 @@ class ConditioningChoice {
     const double price = fit_.price(candidate);
     if (fit_.model().is_sequential() || !fit_.group().layers.front()->has_integer_operands())
       return error * price;
-    const double added = std::sqrt(price) - 1;
+    const double added = fit_.added_work(candidate);
     return std::min(error * price + kErrorWorthDoubleWork * added,
                     error * price_of(kCostBesideIntegers * added));
   }

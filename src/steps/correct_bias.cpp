@@ -14,6 +14,7 @@ class CorrectBias : public Step {
     const Moments& moments = fit.moments();
     for (Layer* layer : fit.group().layers) {
       if (!layer->weight_site.quantizer || !layer->weight_site.quantizer->enabled) continue;
+      if (layer->target->keeps_architecture && !layer->bias.defined()) continue;
       const auto [first, end] = fit.rows_of(*layer);
       const Tensor rounded = fit.rounded(*layer);
       const Tensor correction = moments.mean_miss.slice(0, first, end) -

@@ -15,6 +15,7 @@
 #include "core/ops/launch.h"
 #include "steps/choice.h"
 #include "wrapq/core/error.h"
+#include "wrapq/core/interruption.h"
 
 namespace wrapq {
 namespace {
@@ -71,6 +72,7 @@ Tensor damped_cholesky(const Tensor& hessian, const Tensor& order, double streng
   for (int attempt = 0; attempt < 6; ++attempt, strength *= 10) {
     // In parts and in place, since matrices of this size set a large model's peak memory.
     for (int64_t first = 0; first < order.numel(); first += kRowsAtOnce) {
+      InterruptionScope::poll();
       Tensor part = matrix.t().slice(0, first, first + kRowsAtOnce);
       at::index_select_out(part, hessian.index_select(0, order.slice(0, first, first + kRowsAtOnce)), 1,
                            order);
@@ -88,6 +90,7 @@ Tensor damped_cholesky(const Tensor& hessian, const Tensor& order, double streng
 /// As `cholesky_solve`, which would copy both matrices. It overwrites `right`.
 Tensor solve_with_factor(const Tensor& lower, Tensor right) {
   at::linalg_solve_triangular_out(right, lower, right, /*upper=*/false);
+  InterruptionScope::poll();
   return at::linalg_solve_triangular_out(right, lower.t(), right, /*upper=*/true);
 }
 
@@ -161,6 +164,7 @@ Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& la
   const Tensor values = wanted.new_empty(wanted.sizes());
   const Tensor errors = wanted.new_empty(wanted.sizes());
   for (int64_t first = 0; first < wanted.size(0); first += size) {
+    InterruptionScope::poll();
     const int64_t end = std::min(first + size, wanted.size(0));
     const Tensor rows = factors.feedback(first, end);
     const Tensor own = wanted.slice(0, first, end);

@@ -18,6 +18,8 @@ class Hadamard : public Step {
   Phase phase() const override { return Phase::conditioning; }
 
   void on_group(GroupFit& fit) override {
+    if (fit.group().layers.front()->target->keeps_architecture)
+      return fit.note({"hadamard", fit.group().name(), false, "the target cannot run it"});
     Conditioning candidate = fit.conditioning;
     candidate.mix = Tensor();
     ConditioningChoice choice(fit, "hadamard", candidate);

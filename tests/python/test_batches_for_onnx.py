@@ -197,7 +197,7 @@ def test_where_the_tokenizer_is_found():
         ("a.txt", torch.nn.Linear(2, 2), {}, "Linear does not say what its inputs are"),
         ("blank.txt", taking(input_ids=TOKENS), {}, "no text"),
         ("images", taking("alone.onnx", **PIXELS), {}, "--preprocessor"),
-        ("images", taking(**PIXELS), {"preprocessor": "a.txt"}, "no image processor"),
+        ("images", taking(**PIXELS), {"preprocessor": "a.txt"}, "is not JSON"),
         ("images", taking(**PIXELS), {"column": "text"}, "no columns"),
         ("images", taking(x=(FLOAT, [1, 3, 8, 8])), {}, r"0.png.*\[1, 3, 16, 16\].*takes \[1, 3, 8, 8\]"),
         ("images", "model", {}, "holds images, and a language model"),

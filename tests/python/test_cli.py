@@ -83,7 +83,7 @@ def test_names_are_not_read_as_markup(capsys):
     out, err = capsys.readouterr()
     assert "[bold]text.txt" in out
     assert "[/red]/a.onnx" in out
-    assert "calibrating" in err
+    assert "running steps" in err
 
 
 @pytest.mark.parametrize(
@@ -138,12 +138,6 @@ def test_a_name_downloads_only_what_is_needed(shard_size, llama, monkeypatch, ca
             raise EntryNotFoundError("404\nNot Found")
         return shutil.copy(Path("hub", name, file), "cache")
 
-    def download_files(name, allow_patterns):
-        for pattern in allow_patterns:
-            for file in Path("hub", name).glob(pattern):
-                download_file(name, file.name)
-        return "cache"
-
     def list_files(name):
         if not Path("hub", name).exists():
             raise EntryNotFoundError("404\nNot Found")
@@ -151,7 +145,6 @@ def test_a_name_downloads_only_what_is_needed(shard_size, llama, monkeypatch, ca
 
     monkeypatch.setattr("huggingface_hub.list_repo_files", list_files)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download_file)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download_files)
     assert main(["quantize", "someone/else", "-o", "x.onnx"]) == 2
     assert capsys.readouterr().err.endswith("no list of files for it: 404 Not Found\n")
     assert main(["quantize", "someone/tiny", "-o", "x.onnx", "--recipe", "w4a16"]) == 0

@@ -22,7 +22,7 @@ from small_models import (
 from variant_runs import FLAT, QUICK, by_mode, refusal_of, run_variants, write_merged_decoder
 
 import wrapq
-from wrapq.cli import _parser, main
+from wrapq.cli import _parse, main
 from wrapq.publishing.usage import snippet, task_of
 
 SUFFIXES = ["fp16", "quantized", "int8", "uint8", "q4", "q4f16", "bnb4"]
@@ -77,9 +77,7 @@ def test_every_mode_is_written_under_the_scripts_name(capsys, sqnr):
     ],
 )
 def test_flags_have_the_scripts_spellings(words, name, value):
-    arguments = _parser().parse_args(
-        ["variants", "--input-folder", "a", "--output-folder", "b", *words.split()]
-    )
+    arguments = _parse(["variants", "--input-folder", "a", "--output-folder", "b", *words.split()])
     assert getattr(arguments, name) == value
 
 

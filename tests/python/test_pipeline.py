@@ -146,7 +146,7 @@ def test_without_data_a_model_samples_its_own(checkpoint, llama):
     state, stages = torch.get_rng_state(), set()
     loaded = wrapq.quantize(checkpoint, progress=lambda stage, done, total: stages.add(stage))
     assert torch.equal(torch.get_rng_state(), state)
-    assert stages >= {"sampling text", "calibrating"}
+    assert stages >= {"sampling text", "running steps"}
     torch.testing.assert_close(scales(loaded), scales(wrapq.quantize(llama)), rtol=1e-4, atol=0)
 
 

@@ -14,6 +14,7 @@ from small_models import (
     write_bert,
     write_image_processor,
     write_json,
+    write_mlp,
     write_pretrained,
 )
 
@@ -154,11 +155,12 @@ def downloaded(monkeypatch):
 
 @pytest.mark.parametrize("source", ["hub", "someone/tiny"])
 def test_a_repository_of_onnx_files(source, downloaded):
-    for file in ("model.onnx", "model.onnx_data", "model_q4.onnx", "model_q4.onnx_data"):
+    for file in ("model.onnx", "model_q4.onnx", "model_q4.onnx_data"):
         Path("hub/onnx", file).touch()
+    write_mlp("hub/onnx/model.onnx", external="weights.pb")
     assert not hub.has_weights(source)
     assert hub.onnx_file(source) == Path("hub/onnx/model.onnx")
-    assert sorted(downloaded) == ([] if source == "hub" else ["onnx/model.onnx", "onnx/model.onnx_data"])
+    assert sorted(downloaded) == ([] if source == "hub" else ["onnx/model.onnx", "onnx/weights.pb"])
     Path("hub/onnx/model.onnx").rename("hub/onnx/encoder.onnx")
     with pytest.raises(wrapq.Error, match=r"several ONNX files.*--onnx-file.*'onnx/encoder\.onnx'"):
         hub.onnx_file(source)

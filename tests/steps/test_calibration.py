@@ -163,7 +163,7 @@ def test_calls_before_calibration_leave_no_range(job):
 @pytest.mark.parametrize(("stage", "count"), [("running steps", 2), ("running steps", 3), ("calibrating", 2)])
 def test_an_interrupted_calibration_leaves_the_model_as_it_was(job, stage, count):
     model, preset, data = job
-    if (preset, stage) == ("w4a16", "calibrating"):
+    if stage == "calibrating" and hasattr(model, "lm_head"):  # Its steps leave nothing to observe.
         stage, count = "running steps", 9
     q = wrapq.prepare(model, preset)
     before = output(q, data[0])
@@ -332,3 +332,18 @@ def test_padding_is_not_cut_from_an_axis_of_channels(steps):
     q = wrapq.quantize(Pooled(), wrapq.Recipe(steps=steps), {"x": x, "attention_mask": mask})
     for layer in ("conv", "head"):
         assert wrapq.quantizers(q)[f"{layer}.input_quantizer"].scale.item() == pytest.approx(51 / 255)
+
+
+@pytest.mark.parametrize("step_samples", [256, 5])
+def test_ranges_set_during_the_steps_are_those_of_a_pass_of_its_own(llama, step_samples):
+    data = list(texts().split(1))
+    recipe = wrapq.Recipe(step_samples=step_samples)
+    during, after = (calibrated(harden(copy.deepcopy(llama)), recipe, data) for _ in range(2))
+    inputs = [name for name in wrapq.quantizers(after) if name.endswith("input_quantizer")]
+    for name in inputs:
+        wrapq.quantizers(after)[name].reset()
+    wrapq.calibrate(after, data)
+    scales = (
+        [wrapq.quantizers(q)[name].scale for name in inputs] for q in map(wrapq.convert, (during, after))
+    )
+    torch.testing.assert_close(*scales, rtol=1e-4, atol=0)

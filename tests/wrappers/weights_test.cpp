@@ -30,9 +30,17 @@ TEST_F(PretrainedWeights, ReadsOneFile) {
 
 TEST_F(PretrainedWeights, ReadsShardsAlsoThroughTheLinksOfACache) {
   save("model/1.safetensors", "a", 1);
-  save("blobs/hash", "b", 2);
+  save("shared/ab/hash", "b", 2);
+  const std::string map = R"({"a":"1.safetensors","b":"2.safetensors"})";
+  std::filesystem::create_directory(folder / "blobs");
+  std::filesystem::create_symlink("../shared/ab/hash", folder / "blobs/hash");
   std::filesystem::create_symlink("../blobs/hash", folder / "model/2.safetensors");
-  const auto tensors = read_with_index(R"({"a":"1.safetensors","b":"2.safetensors"})");
+  EXPECT_REFUSED(read_with_index(map), "outside its folder");
+
+  const auto index = folder / "model/model.safetensors.index.json";
+  std::filesystem::rename(index, folder / "blobs/index");
+  std::filesystem::create_symlink("../blobs/index", index);
+  const auto tensors = read_with_index(map);
   EXPECT_EQ(tensors.at("a")[0].item<float>(), 1);
   EXPECT_EQ(tensors.at("b")[0].item<float>(), 2);
 }
@@ -41,7 +49,7 @@ TEST_F(PretrainedWeights, RefusesShardNamesThatLeaveTheFolder) {
   save("outside", "a", 1);
   for (const auto& name :
        std::vector<std::string>{"../outside", "x/../../outside", folder / "outside", "", "..\\u0000"}) {
-    EXPECT_REFUSED(read_with_index(fmt::format(R"({{"a":"{}"}})", name)), "inside the model's folder");
+    EXPECT_REFUSED(read_with_index(fmt::format(R"({{"a":"{}"}})", name)), "outside its folder");
   }
 }
 

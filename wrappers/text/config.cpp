@@ -99,6 +99,9 @@ void refuse_unimplemented_options(const ConfigSection& model) {
   };
   require({"quantization_config", "compression_config", "quantization"}, false,
           "wrapq needs float weights. Start from the checkpoint that is not quantized");
+  require(
+      {"transformers_weights", "configuration_files"}, false,
+      "wrapq reads config.json and model.safetensors, or its index, and no file that they are swapped for");
   require({"is_causal"}, true, "wrapq implements only causal attention");
   require({"use_bidirectional_attention", "is_encoder_decoder", "add_cross_attention"}, false,
           "wrapq implements only causal self-attention");

@@ -173,6 +173,9 @@ QuantTextModel QuantTextModel::from_pretrained(const std::filesystem::path& fold
   for (auto& [name, tensor] : tensors) {
     if (tensor.dim() == 1 && tensor.is_floating_point()) tensor = tensor.to(dtype);
   }
+  // Of two tied tensors, a file may keep either.
+  if (config.tied_head && tensors.contains("lm_head.weight") && tensors.contains("model.norm.weight"))
+    tensors.try_emplace("model.embed_tokens.weight", tensors.at("lm_head.weight"));
   QuantTextModel model(std::move(config), tensors);
   model->eval();
   return model;

@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-
 #include "core/json_object.h"
 #include "wrapq/core/files.h"
 #include "wrapq/core/safetensors.h"
@@ -23,13 +21,6 @@ bool is_folder_entry(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-/// Judges the name alone: the files of the Hugging Face cache are links that lead out of their folder.
-bool stays_in_folder(const std::string& name) {
-  const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
-}
-
 /// The names of the tensors in each shard.
 std::map<std::string, std::vector<std::string>> read_shard_index(const fs::path& path) {
   const auto place = fmt::format("'{}'", path.string());
@@ -40,7 +31,7 @@ std::map<std::string, std::vector<std::string>> read_shard_index(const fs::path&
   }
   std::map<std::string, std::vector<std::string>> shards;
   for (const auto& [name, shard] : map->items()) {
-    if (!shard.is_string() || !stays_in_folder(shard.get<std::string>())) {
+    if (!shard.is_string()) {
       fail("{} puts '{}' in {}, but a shard must be a file inside the model's folder.", place, name,
            json_excerpt(shard));
     }
@@ -52,7 +43,7 @@ std::map<std::string, std::vector<std::string>> read_shard_index(const fs::path&
 TensorMap read_shards(const fs::path& folder) {
   TensorMap tensors;
   for (const auto& [shard, names] : read_shard_index(folder / kWeightsIndexFile)) {
-    auto stored = read_safetensors(folder / shard).tensors;
+    auto stored = read_safetensors(file_beside(folder / kWeightsIndexFile, shard)).tensors;
     for (const auto& name : names) {
       if (!stored.contains(name)) {
         fail("'{}' lacks '{}', which {} puts there. Download the model again.", (folder / shard).string(),

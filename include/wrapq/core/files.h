@@ -15,6 +15,10 @@ WRAPQ_API uint64_t regular_file_size(const std::filesystem::path& path);
 /// The bytes of a file. One of more than `max_bytes` is refused unread.
 WRAPQ_API std::string read_text(const std::filesystem::path& path, uint64_t max_bytes);
 
+/// The file that a model in the folder of `owner` names. Throws if the name, or a link, leads out of that
+/// folder. A download cache links `owner` and the file into one other folder, and that is taken.
+WRAPQ_API std::filesystem::path file_beside(const std::filesystem::path& owner, const std::string& name);
+
 /// An output file that appears whole or not at all. Until `commit`, what is at its path stays as it was.
 class WRAPQ_API AtomicFile {
  public:
@@ -26,7 +30,10 @@ class WRAPQ_API AtomicFile {
 
   /// Binary and seekable.
   std::ostream& stream() { return stream_; }
-  /// Throws if any write failed. Otherwise syncs the bytes to disk and moves them into place.
+  /// Throws if any write failed, and otherwise syncs the bytes to disk. Files that belong together are all
+  /// finished before any is committed, so that a full disk cannot part them.
+  void finish();
+  /// Finishes the file, and moves it into place.
   void commit();
 
  private:

@@ -87,8 +87,10 @@ class WRAPQ_API GroupFit {
   const Spec* weight_spec() const;
   /// The error under plain rounding with this conditioning, judged on some of the outputs.
   double error(const Conditioning& candidate, bool round_weights = true) const;
-  /// The factor by which a conditioning must lower the error to pay for its operations at inference.
-  double price(const Conditioning& candidate) const;
+  /// A conditioning's operations at inference, as a fraction of the group's own.
+  double added_work(const Conditioning& candidate) const;
+  /// The factor by which it must lower the error to pay for them.
+  double price(const Conditioning& candidate) const { return price_of(added_work(candidate)); }
   /// For a writer of the residual stream, its output's energy as a fraction of the stream's. Else 1.
   double share_of_stream() const;
   /// Steps of the phase `conditioning` choose this.
@@ -129,6 +131,14 @@ class WRAPQ_API GroupFit {
   struct Judge {
     Tensor input, miss, energy;
   } judge_;
+  /// The sums of the last rounded weight that was judged, from which its error under any offset follows.
+  struct Judged {
+    const Layer* layer = nullptr;
+    int64_t version = 0;
+    Tensor values, difference_sum;
+    double energy = 0;
+  } judged_;
+  size_t first_note_;
 };
 
 }  // namespace wrapq

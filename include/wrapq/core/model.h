@@ -54,8 +54,8 @@ struct StepNote {
 
 /// What `prepare` leaves in a model, and calibration adds to.
 struct WRAPQ_API Preparation {
-  /// Replaces the same step's earlier note on the same place.
-  void add_note(StepNote note);
+  /// Replaces the same step's earlier note on the same place, among those from `first` on.
+  void add_note(StepNote note, size_t first = 0);
 
   Recipe recipe;
   bool converted = false;

@@ -31,7 +31,7 @@ struct WRAPQ_API Spec {
   /// For a weight in signed, symmetric groups: each scale is the one with the least squared error.
   bool searched = false;
   /// For groups, as in NVFP4: each scale is an E4M3 number times one for the whole tensor. Under a dynamic
-  /// spec that one is still calibrated.
+  /// spec that one is still calibrated, and only that one obeys `power_of_two`.
   bool fp8_scale = false;
 
   /// Throws if the fields contradict each other, or name an unknown format or observer.

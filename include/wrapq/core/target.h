@@ -35,10 +35,15 @@ struct WRAPQ_API Target {
   /// It is given ONNX Runtime's own products for 4-bit weights, and makes floats of other weights that
   /// meet float inputs once, as it loads them.
   bool packs_weights = false;
+  /// Its FP8 is E4M3, and its int4 weights come in whole groups of 64 or 128.
+  bool has_few_forms = false;
+  /// It loads tensors into a language model's own code. So only Linear layers are rounded, and no operation
+  /// or bias can be added.
+  bool keeps_architecture = false;
   /// The newest opset that it loads, or 0 if that is not known.
   int64_t newest_opset = 0;
 
-  /// "onnxruntime", "tensorrt" or "transformers.js".
+  /// "onnxruntime", "tensorrt", "transformers.js" or "compressed-tensors".
   static const Target& named(std::string_view name);
 };
 

@@ -99,4 +99,7 @@ struct QuantizedNode {
 /// Reads them from any tool's file.
 WRAPQ_API std::vector<QuantizedNode> quantized_nodes(const std::filesystem::path& path);
 
+/// Whether a node of this type shows that its file is already quantized.
+WRAPQ_API bool is_quantized_op(std::string_view op);
+
 }  // namespace wrapq

@@ -45,7 +45,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--target",
         metavar="T",
-        help="the runtime: onnxruntime, tensorrt or transformers.js (default: the preset's)",
+        help="the runtime: onnxruntime, tensorrt, transformers.js or compressed-tensors (default: the preset's)",
     )
     add("--steps", metavar="none|A,B", help="replace the recipe's steps")
     add("--kv-cache", metavar="FORMAT", help="round keys and values too, to a format such as int8")

@@ -1,4 +1,4 @@
-"""Compare a quantized ONNX file with its float model: error, size and speed."""
+"""`wrapq compare`."""
 
 import argparse
 import dataclasses

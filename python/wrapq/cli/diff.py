@@ -1,4 +1,4 @@
-"""Show what differs between two quantized ONNX files of one network."""
+"""`wrapq diff`."""
 
 import argparse
 import json

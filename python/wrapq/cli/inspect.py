@@ -1,4 +1,4 @@
-"""Show how an ONNX file from any tool is quantized, and the recipe that would make it."""
+"""`wrapq inspect`."""
 
 import argparse
 import json

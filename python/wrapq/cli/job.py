@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import nn
 
 import wrapq
-from wrapq import hub
+from wrapq import _C, hub
 from wrapq.cli.outputs import check_output_folder, check_outputs
 from wrapq.cli.sources import (
     Form,
@@ -44,7 +44,10 @@ class Job:
 @contextlib.contextmanager
 def open_job(arguments: argparse.Namespace, recipe: wrapq.Recipe, watch: Stopwatch) -> Iterator[Job]:
     """Whatever can be refused without the weights is refused before they are downloaded."""
-    _check_paths(arguments, _given_files(arguments))
+    if is_checkpoint(recipe):
+        _check_checkpoint_options(arguments)
+    else:
+        _check_paths(arguments, _given_files(arguments))
     source = find_model(arguments.model, arguments.onnx_file)
     check_data_options(arguments, _data_paths(arguments), source)
     _check_options(arguments, source, recipe)
@@ -95,12 +98,26 @@ def _job_for(
         recipe = found.recipe
         watch.lap(_STAGE, "search")
     prepared = wrapq.prepare(model, recipe)
-    wrapq.check_exportable(prepared, file_length)
+    if not is_checkpoint(recipe):
+        wrapq.check_exportable(prepared, file_length)
     watch.lap(_STAGE, "prepare")
     if data is not None:
         _check_data(prepared, data, arguments.data)
         watch.lap(_STAGE, "open the data")
     return Job(prepared, calibration, data, float_files, recipe, None if found is None else str(found))
+
+
+def is_checkpoint(recipe: wrapq.Recipe) -> bool:
+    """Whether the output is a folder for vLLM and transformers."""
+    return wrapq.Target(recipe.target).keeps_architecture
+
+
+def _check_checkpoint_options(arguments: argparse.Namespace) -> None:
+    if arguments.report is not None or arguments.length is not None:
+        raise wrapq.Error("--report and --length are for ONNX files, and this target writes a checkpoint.")
+    for folder in filter(None, (arguments.output, arguments.save)):
+        check_output_folder(folder, [])
+    _C.check_checkpoint_folder(arguments.output)
 
 
 def _has_goal(arguments: argparse.Namespace) -> bool:
@@ -142,6 +159,10 @@ def _check_options(arguments: argparse.Namespace, source: ModelSource, recipe: w
         raise wrapq.Error("--metric goes with --max-loss or --max-size.")
     if arguments.no_verdict and arguments.data is not None and not _has_goal(arguments):
         raise wrapq.Error("--data is what the verdict is measured on, and --no-verdict leaves that out.")
+    if source.form is not Form.DECODER and is_checkpoint(recipe):
+        raise wrapq.Error(
+            f"{recipe.target} is for the decoders that wrapq implements, and '{arguments.model}' is none."
+        )
     if source.form is Form.DECODER and arguments.providers:
         raise wrapq.Error(
             f"--provider is for models that run in ONNX Runtime, and '{source.place}' runs in torch."

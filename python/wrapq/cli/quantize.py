@@ -1,4 +1,4 @@
-"""Quantize a model, write it as ONNX, and say what that cost."""
+"""`wrapq quantize`."""
 
 import argparse
 import dataclasses
@@ -18,7 +18,7 @@ from wrapq.cli.arguments import (
     recipe_from,
     share,
 )
-from wrapq.cli.job import Job, open_job
+from wrapq.cli.job import Job, is_checkpoint, open_job
 from wrapq.cli.journal import journal_for, undone_by_refusal
 from wrapq.cli.nodes import counts_by_op, explained_nodes, finite_or_none, kernel_counts, stored_nodes
 from wrapq.cli.performance import size_of, timing_batch
@@ -41,7 +41,14 @@ _LAST_STAGE = "post process"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="an ONNX file, or a Hugging Face name or folder")
-    add("-o", "--output", required=True, type=Path, metavar="OUT.onnx", help="the file to write")
+    add(
+        "-o",
+        "--output",
+        required=True,
+        type=Path,
+        metavar="OUT.onnx",
+        help="the file to write, or a checkpoint's folder",
+    )
     add_recipe_arguments(parser)
     add(
         "--calibration",
@@ -153,6 +160,10 @@ def _write(
 ) -> tuple[list[Path], Speed | None, list[Kernel]]:
     """The files take their names once the runtime has done with them all that it is asked to."""
     speed, kernels = None, []
+    if is_checkpoint(job.recipe):
+        files = wrapq.export_checkpoint(job.model, arguments.output)
+        watch.lap(_LAST_STAGE, "write the file")
+        return files, None, []
     with staged(arguments.output) as draft:
         length = None if job.float_files else arguments.length
         written = wrapq.export_onnx(job.model, draft, length=length, progress=progress)

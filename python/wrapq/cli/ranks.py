@@ -2,26 +2,28 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
-
-import torch
-import torch.distributed as dist
 
 
 def _is_launched() -> bool:
-    return dist.is_available() and dist.is_torchelastic_launched()
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def own_rank() -> int:
     """0 for a process that is alone. Only rank 0 prints and writes."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank()
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return int(dist.get_rank())
     return int(os.environ["RANK"]) if _is_launched() else 0
 
 
 @contextlib.contextmanager
 def joined_ranks() -> Iterator[None]:
     """Under torchrun, joins the other ranks, each on its own GPU if there are enough."""
+    import torch
+    import torch.distributed as dist
+
     if not _is_launched() or dist.is_initialized():
         yield
         return

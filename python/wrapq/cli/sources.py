@@ -10,6 +10,7 @@ from pathlib import Path
 
 import wrapq
 from wrapq import hub
+from wrapq.containment import check_contained
 from wrapq.data import Batches, read_batches
 from wrapq.data.files import Kind, data_files
 from wrapq.data.inputs import GraphModel
@@ -44,7 +45,11 @@ def find_model(name: str, onnx_file: str | None) -> ModelSource:
         return ModelSource(Form.ONNX, Path(name), hub.home_of(Path(name)))
     if onnx_file is not None or not hub.has_weights(name):
         return ModelSource(Form.ONNX, hub.onnx_file(name, onnx_file), name)
-    return ModelSource(Form.DECODER if hub.is_known_decoder(name) else Form.PRETRAINED, name, name)
+    if hub.is_known_decoder(name):
+        return ModelSource(Form.DECODER, name, name)
+    for config in hub.files_among(name, ["config.json"]).values():
+        check_contained(config)
+    return ModelSource(Form.PRETRAINED, name, name)
 
 
 @contextlib.contextmanager

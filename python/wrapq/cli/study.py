@@ -1,4 +1,4 @@
-"""Find out whether a recipe is worth shipping, and on which parts of the model."""
+"""`wrapq study`."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Write every Transformers.js variant of a model, and check each against float."""
+"""`wrapq variants`."""
 
 import argparse
 import itertools

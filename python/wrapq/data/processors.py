@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wrapq import _C, hub
+from wrapq.containment import check_contained
 from wrapq.foreign import quiet_transformers, refusing
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "*.model", "*.spm")
@@ -96,6 +97,7 @@ def _preprocessor_in(source: hub.Source) -> Path:
 def _from_pretrained(auto_class: str, path: Path, kind: str, **options: Any) -> Any:
     import transformers
 
+    check_contained(path)
     with quiet_transformers(), refusing(f"'{path}' holds no {kind} that transformers can load"):
         return getattr(transformers, auto_class).from_pretrained(
             str(path), trust_remote_code=False, **options

@@ -1,7 +1,6 @@
 """What the checks need to know of a source file, without holding on to its weights."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ from pathlib import Path
 import onnx
 
 import wrapq
+from wrapq import _C
 from wrapq.data.inputs import GraphInput
 
-_QUANTIZED = re.compile("[Qq]uantize|Integer|NBits|Bnb4|^Q[A-Z]")
 # These hand on the values of their first input.
 _MOVES = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 # What follows these differs between two sound files, in values or in length.
@@ -40,7 +39,7 @@ def outline_of(file: Path) -> Outline:
     elements: Counter[int] = Counter()
     for tensor in constants.values():
         elements[tensor.data_type] += math.prod(tensor.dims)
-    is_quantized = any(_QUANTIZED.search(node.op_type) for node in nodes)
+    is_quantized = any(_C.is_quantized_op(node.op_type) for node in nodes)
     halves = elements[onnx.TensorProto.FLOAT16] + elements[onnx.TensorProto.BFLOAT16]
     is_half = halves > elements[onnx.TensorProto.FLOAT]
     return Outline(

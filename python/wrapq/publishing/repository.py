@@ -29,7 +29,7 @@ class Repository:
         found = {name: file for name, file in hub.files_among(model, _COPIED).items() if "/" not in name}
         self.inputs = list(found.values())
         self._in_place = {name for name, file in found.items() if is_same_file(file, folder / name)}
-        self._contents = {name: file.read_bytes() for name, file in found.items()}
+        self._contents = {name: hub.contents_of(file) for name, file in found.items()}
         # Transformers.js reads no older format.
         if _TOKENIZER not in found and _TOKENIZER_CONFIG in found:
             self._convert_tokenizer(model)

@@ -1,9 +1,10 @@
 """The shell of a whole decoder."""
 
+import json
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +45,13 @@ def text_tensors(inputs: Mapping[str, Any]) -> Tensors:
     return tensors
 
 
+class Origin(NamedTuple):
+    """The float model's config.json, and the name or folder that it was loaded from, if that is known."""
+
+    settings: dict[str, Any]
+    source: hub.Source | None
+
+
 class QuantTextModel(Wrapper[_C.QuantTextModel], over=_C.QuantTextModel):
     """The decoder of a Llama, Mistral, Qwen2, Qwen3 or Qwen3-VL model, with its head if it has one."""
 
@@ -67,6 +75,9 @@ class QuantTextModel(Wrapper[_C.QuantTextModel], over=_C.QuantTextModel):
             config.tied_head = head.weight is decoder.get_parameter("embed_tokens.weight")
         super().__init__(partial(_C.QuantTextModel, config), tensors)
         require_all_used(self, tensors)
+        pretrained: Any = decoder.config
+        settings = json.loads(pretrained.to_json_string()) | {"architectures": [type(model).__name__]}
+        self.origin = Origin(settings, pretrained.name_or_path or None)
         self.train(model.training)
 
     @staticmethod
@@ -77,6 +88,8 @@ class QuantTextModel(Wrapper[_C.QuantTextModel], over=_C.QuantTextModel):
         native = _C.QuantTextModel.from_pretrained(folder, dtype)
         model._mirror(Binding(partial(_C.QuantTextModel, native.config), native), "", {})
         model._folder = folder.absolute()
+        home = model._folder if Path(source).is_dir() else source
+        model.origin = Origin(hub.settings_in(folder / "config.json"), home)
         return model.eval()
 
     def _describe(self) -> None:

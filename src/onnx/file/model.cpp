@@ -24,14 +24,6 @@ using exporting::Place;
 /// The first with a scale for each channel.
 constexpr int64_t kLeastOpset = 13;
 
-bool is_quantized(const Node& node) {
-  const std::string& op = node.op_type();
-  return op.ends_with("uantizeLinear") || op.starts_with("QLinear") ||
-         op.find("Integer") != std::string::npos || op.starts_with("DynamicQuantize") ||
-         op == "MatMulNBits" || op == "MatMulBnb4" || op == "QGemm" || op == "QAttention" ||
-         op == "GatherBlockQuantized";
-}
-
 std::vector<Tensor> floats_among(const std::vector<std::pair<std::string, Tensor>>& outputs) {
   std::vector<Tensor> floats;
   for (const auto& output : outputs) {
@@ -62,6 +54,11 @@ std::string float_reason(const Layer& layer, const Preparation& preparation) {
 
 }  // namespace
 
+bool is_quantized_op(std::string_view op) {
+  return op.contains("uantize") || op.contains("Integer") || op.starts_with("QLinear") ||
+         op == "MatMulNBits" || op == "MatMulBnb4" || op == "QGemm" || op == "QAttention";
+}
+
 OnnxModel::Contents::Contents(exporting::Source read, std::shared_ptr<Runtime> runtime)
     : source(std::move(read)), runtime(std::move(runtime)), sessions(source.graph, this->runtime) {
   for (const auto& input : source.graph.proto.input()) inputs.push_back(exporting::describe(input));
@@ -72,7 +69,7 @@ exporting::Parts& OnnxModel::Contents::parts() {
   if (parts_) return *parts_;
   exporting::for_each_node(source.graph.proto.node(), [&](const Node& node) {
     // Without a runtime the graph is only being read, and is what is left of a quantized one.
-    if (!runtime || !is_quantized(node)) return;
+    if (!runtime || !is_quantized_op(node.op_type())) return;
     fail("'{}' is already quantized: its node '{}' is a {}. Give the float model instead.",
          source.files.front().string(), node.name(), node.op_type());
   });

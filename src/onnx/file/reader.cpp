@@ -4,6 +4,8 @@
 
 #include <fstream>
 #include <limits>
+#include <map>
+#include <set>
 
 #include "onnx/file/normalize.h"
 #include "onnx/file/opsets.h"
@@ -13,6 +15,9 @@
 
 namespace wrapq::exporting {
 namespace {
+
+constexpr int64_t kMostNodes = 2'000'000;
+constexpr int kDeepestCalls = 64;
 
 onnx::ModelProto parse_model(const std::filesystem::path& path) {
   const uint64_t size = regular_file_size(path);
@@ -29,6 +34,51 @@ onnx::ModelProto parse_model(const std::filesystem::path& path) {
   return model;
 }
 
+/// The nodes that the graph has once its functions are inlined, or more than `kMostNodes`.
+class InlinedSize {
+ public:
+  explicit InlinedSize(const onnx::ModelProto& model) {
+    for (const auto& function : model.functions())
+      functions_[{function.domain(), function.name(), function.overload()}] = &function;
+  }
+
+  int64_t of(const Nodes& nodes, int depth = 0) {
+    if (depth > kDeepestCalls) fail("its functions call each other more than {} deep.", kDeepestCalls);
+    int64_t count = 0;
+    for_each_node(nodes, [&](const Node& node) {
+      const auto called = functions_.find({node.domain(), node.op_type(), node.overload()});
+      if (called != functions_.end() && !sizes_.contains(called->second))
+        sizes_[called->second] = of(called->second->node(), depth + 1);
+      count += called == functions_.end() ? 1 : 1 + sizes_[called->second];
+    });
+    return std::min(count, kMostNodes + 1);
+  }
+
+ private:
+  std::map<std::tuple<std::string, std::string, std::string>, const onnx::FunctionProto*> functions_;
+  std::map<const onnx::FunctionProto*, int64_t> sizes_;
+};
+
+void check_size(const onnx::ModelProto& model) {
+  if (InlinedSize(model).of(model.graph().node()) > kMostNodes)
+    fail("it has more than {} nodes, with those of its functions.", kMostNodes);
+}
+
+void inline_functions(onnx::ModelProto& model) {
+  // ONNX's inliner leaves behind the opsets that only a function imports.
+  std::set<std::string> imported;
+  for (const auto& opset : model.opset_import()) imported.insert(opset.domain());
+  for (const auto& function : model.functions()) {
+    for (const auto& opset : function.opset_import()) {
+      if (imported.insert(opset.domain()).second) *model.add_opset_import() = opset;
+    }
+  }
+  onnx::inliner::InlineLocalFunctions(model, /*convert_version=*/true);
+  if (model.functions().empty()) return;
+  fail("its function '{}' imports another version of an opset than the model does, so it cannot be inlined.",
+       model.functions(0).name());
+}
+
 }  // namespace
 
 void refuse_lfs_pointer(const std::filesystem::path& path) {
@@ -42,7 +92,8 @@ Source read_model(const std::filesystem::path& path, int64_t least_opset) {
   onnx::ModelProto model = parse_model(path);
   Source source;
   try {
-    if (!model.functions().empty()) onnx::inliner::InlineLocalFunctions(model, /*convert_version=*/true);
+    check_size(model);
+    if (!model.functions().empty()) inline_functions(model);
     source.graph.proto.Swap(model.mutable_graph());
     model.clear_graph();
     model.clear_training_info();

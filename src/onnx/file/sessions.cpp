@@ -5,6 +5,7 @@
 
 #include "onnx/file/marking.h"
 #include "onnx/lower.h"
+#include "onnx/simplify.h"
 #include "onnx/tidy.h"
 #include "onnx/writer.h"
 #include "wrapq/core/error.h"
@@ -64,6 +65,7 @@ std::shared_ptr<const Sessions::Tapped> Sessions::tapped(const Parts* parts,
   }
   Graph graph = source_;
   made.outlets = add_outlets(graph, made.wanted);
+  if (parts != nullptr) simplify_for_runtime(graph);
   tidy(graph);
   made.session = runtime_->open(encode_model(graph, /*optimize=*/true));
   return tapped_ = std::make_shared<const Tapped>(std::move(made));

@@ -18,10 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using onnx::TensorProto;
 
-bool lies_in(const fs::path& file, const fs::path& folder) {
-  return std::ranges::mismatch(folder, file).in1 == folder.end();
-}
-
 void check_dims(const TensorProto& tensor) {
   constexpr uint64_t kMostElements = uint64_t{1} << 48;
   uint64_t count = 1;
@@ -76,23 +72,13 @@ int64_t byte_count(const onnx::StringStringEntryProto& entry, const TensorProto&
 
 const Tensor& StoredTensors::mapped(const std::string& location) {
   if (mapped_.contains(location)) return mapped_[location];
-  const fs::path folder = fs::absolute(files.front()).parent_path();
-  const fs::path relative = fs::path(location).lexically_normal();
-  const auto refuse = [&] {
-    fail("its external data '{}' lies outside its folder. Put the data beside the model.", location);
-  };
-  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") refuse();
-  const fs::path file = folder / relative;
+  if (files.front().empty()) fail("a tensor in an attribute cannot have external data here.");
+  const fs::path file = file_beside(fs::absolute(files.front()), location);
   const auto size = static_cast<int64_t>(regular_file_size(file));
-  // A download cache links both the model and its data into one other folder.
-  const fs::path real = fs::canonical(file);
-  if (!lies_in(real, fs::canonical(folder)) &&
-      real.parent_path() != fs::canonical(files.front()).parent_path())
-    refuse();
   refuse_lfs_pointer(file);
   files.push_back(file);
   return mapped_[location] = size == 0 ? at::empty({0}, at::kByte)
-                                       : at::from_file(real.string(), /*shared=*/false, size, at::kByte);
+                                       : at::from_file(file.string(), /*shared=*/false, size, at::kByte);
 }
 
 Tensor StoredTensors::external_bytes(const TensorProto& tensor, std::optional<int64_t> usual_length) {

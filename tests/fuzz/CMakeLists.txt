@@ -1,0 +1,11 @@
+# One program a reader. `make fuzz` runs them.
+file(GLOB sources CONFIGURE_DEPENDS *_fuzzer.cpp)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_include_directories(${name} PRIVATE ..)
+  target_compile_definitions(${name} PRIVATE WRAPQ_STORED="${PROJECT_SOURCE_DIR}/tests/stored")
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE wrapq)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+endforeach()
