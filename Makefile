@@ -67,7 +67,7 @@ test: all
 
 # libFuzzer is Clang's, so the sanitizers' build is too.
 sanitized: .venv/installed | packages
-	@bash cmake/install-packages.sh clang-22 libclang-rt-22-dev
+	@bash cmake/install-packages.sh clang-22 libclang-rt-22-dev llvm-22
 	cmake -S . -B build/sanitized -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER=clang++-22 \
 	  -DCMAKE_CXX_FLAGS=--gcc-install-dir=$$(dirname $$(g++ -print-libgcc-file-name)) \
 	  -DWRAPQ_FUZZ=ON -DWRAPQ_TESTS=ON -DWRAPQ_CUDA=OFF -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=$(UNITY)

@@ -83,7 +83,8 @@ std::string read_text(const fs::path& path, uint64_t max_bytes) {
 
 fs::path file_beside(const fs::path& owner, const std::string& name) {
   const auto refuse = [&] {
-    fail("'{}' names '{}', which lies outside its folder. Put that file beside it.", owner.string(), name);
+    fail("'{}' names '{}', which lies outside its folder. Put that file beside it.", owner.string(),
+         name.c_str());
   };
   const fs::path relative = fs::path(name).lexically_normal();
   if (relative.empty() || relative.is_absolute() || *relative.begin() == ".." || name.contains('\0'))

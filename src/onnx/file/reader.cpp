@@ -9,6 +9,7 @@
 
 #include "onnx/file/normalize.h"
 #include "onnx/file/opsets.h"
+#include "onnx/file/signatures.h"
 #include "wrapq/core/error.h"
 #include "wrapq/core/files.h"
 #include "wrapq/core/target.h"
@@ -103,6 +104,7 @@ Source read_model(const std::filesystem::path& path, int64_t least_opset) {
     source.graph.header = std::move(model);
     StoredTensors tensors(path);
     normalize(source.graph, tensors);
+    check_signatures(source.graph);
     if (least_opset > 0) bound_opset(source.graph, least_opset, Target::named("onnxruntime").newest_opset);
     source.files = tensors.files;
   } catch (const std::exception& error) {

@@ -3,6 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/eye.h>
 
+#include "onnx/file/signatures.h"
+
 namespace wrapq::exporting {
 namespace {
 
@@ -11,6 +13,7 @@ using onnx::TensorProto;
 std::unique_ptr<OnnxModel> stripped_model(const std::filesystem::path& path, Roundings& roundings) {
   Source source = read_model(path);
   roundings = strip_quantization(source.graph);
+  check_signatures(source.graph);
   return std::make_unique<OnnxModel>(std::make_unique<OnnxModel::Contents>(std::move(source), nullptr));
 }
 
