@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 
 from torch import nn
@@ -27,18 +28,27 @@ def export_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> list[
             f"export_checkpoint: a {type(model).__name__} is no language model that wrapq implements."
         )
     companions = _companions(decoder.origin.source)
+    # C++ replaces only its own result, so these are an earlier model's.
+    earlier = _companion_files(folder) if Path(folder, "config.json").exists() else {}
     files = _C.export_checkpoint(view, folder, json.dumps(decoder.origin.settings))
     for name, contents in companions.items():
         files.append(Path(folder, name))
         with staged(files[-1]) as draft:
             draft.write_bytes(contents)
+    for name in earlier.keys() - companions.keys():
+        earlier[name].unlink()
     return files
 
 
+def _companion_files(source: hub.Source) -> dict[str, Path]:
+    found = hub.files_among(source, _COMPANIONS)
+    return {name: file for name, file in found.items() if "/" not in name and name != "config.json"}
+
+
 def _companions(source: hub.Source | None) -> dict[str, bytes]:
-    found = {} if source is None else hub.files_among(source, _COMPANIONS)
-    return {
-        name: hub.contents_of(file)
-        for name, file in found.items()
-        if "/" not in name and name != "config.json"
-    }
+    try:
+        files = {} if source is None else _companion_files(source)
+    except _C.Error:
+        warnings.warn(f"'{source}' cannot be reached any more, so no tokenizer was copied.", stacklevel=3)
+        return {}
+    return {name: hub.contents_of(file) for name, file in files.items()}

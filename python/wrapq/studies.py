@@ -142,4 +142,7 @@ def _subject(
 
 
 def _write(model: nn.Module, example: Batch, path: Path) -> None:
+    recipe = view_of(model).model.recipe
+    if recipe is not None and _C.Target(recipe.target).keeps_architecture:
+        raise _C.Error(f"only ONNX files are timed, and {recipe.target} takes a checkpoint.")
     export_onnx(model, path, example)

@@ -74,12 +74,15 @@ std::vector<Batch> spread_selection(const std::vector<Batch>& samples, int64_t m
   return chosen;
 }
 
-bool only_inputs_observe(Model& model, const std::vector<Group>& groups) {
+/// Steps show single samples, in an order of their own, which leaves the extremes as they would be.
+bool only_extremes_of_inputs_are_observed(Model& model, const std::vector<Group>& groups) {
   std::set<const Site*> inputs;
   for (const Group& group : groups) {
     for (const Layer* layer : group.layers) inputs.insert(&layer->input_site);
   }
-  return std::ranges::all_of(observing_sites(model), [&](const Site* site) { return inputs.contains(site); });
+  return std::ranges::all_of(observing_sites(model), [&](const Site* site) {
+    return inputs.contains(site) && site->quantizer->spec().observer == "minmax";
+  });
 }
 
 std::vector<Tensor> transform_values(Model& model) {
@@ -209,7 +212,7 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
 
   const bool two_streams = needs_two_streams();
   // What passes through the groups is then what the finished model sees, which spares a second pass.
-  observes_ = observes_ && !two_streams && only_inputs_observe(model, groups);
+  observes_ = observes_ && !two_streams && only_extremes_of_inputs_are_observed(model, groups);
   Samples samples(model, fit_.fitted, by_rows_ ? std::vector<Batch>() : fit_.held_out, by_rows_, two_streams,
                   limits_, device_);
   for (size_t index = 0; index < groups.size(); ++index) {

@@ -220,6 +220,22 @@ const Choice* deciding_reader(const std::vector<Choice*>& readers) {
   return decider;
 }
 
+/// A server merges the layers of a group into one, which has one scheme and rounds no input without its
+/// weight.
+void give_groups_one_scheme(Model& model, std::vector<Choice>& choices) {
+  std::map<const Site*, Choice*> by_site;
+  for (Choice& choice : choices) by_site[choice.site] = &choice;
+  for (const Group& group : model.groups()) {
+    std::vector<Choice*> weights;
+    for (const Layer* layer : group.layers) weights.push_back(by_site.at(&layer->weight_site));
+    const Choice* decider = deciding_reader(weights);
+    for (Choice* weight : weights) {
+      if (decider != nullptr) weight->spec = decider->spec;
+      if (decider == nullptr) weight->skipped = by_site.at(&weight->layer->input_site)->skipped = true;
+    }
+  }
+}
+
 std::map<Site*, std::shared_ptr<Quantizer>> make_quantizers(std::vector<Choice>& choices,
                                                             const Target& target) {
   std::map<Site*, std::shared_ptr<Quantizer>> placed;
@@ -275,6 +291,7 @@ void prepare(Model& model, const Recipe& recipe, const ModuleClasses& classes) {
     require_match(pattern, "override", names);
     apply_override(pattern, spec, choices);
   }
+  if (target.keeps_architecture) give_groups_one_scheme(model, choices);
   const auto placed = make_quantizers(choices, target);
   if (!bare.empty() && recipe.weights) {
     TORCH_WARN("prepare: these weighted layers cannot be quantized and stay in float: ", some_names(bare));

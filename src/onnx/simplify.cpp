@@ -13,7 +13,7 @@ class Simplifier {
   void run() {
     for (const Node* node : index_.nodes) {
       if (is_op(node, {"Mul"})) reorder_gelu(*node);
-      if (is_op(node, {"Where"})) drop_idle_masking(*node);
+      if (is_op(node, {"Where"})) drop_idle_guard(*node);
     }
     for (auto* part : all_graphs(graph_.proto)) {
       for (Node& node : *part->mutable_node()) {
@@ -56,25 +56,21 @@ class Simplifier {
 
   bool is_finite_mask(const Name& mask) const {
     const Node* choice = index_.producer(mask, "Where");
-    const auto is_finite = [&](int input) {
-      return std::isfinite(uniform(input_of(*choice, input)).value_or(NAN));
-    };
-    return choice != nullptr && is_finite(1) && is_finite(2);
+    const auto is_finite = [&](const Name& value) { return std::isfinite(uniform(value).value_or(NAN)); };
+    return is_finite(mask) ||
+           (choice != nullptr && is_finite(choice->input(1)) && is_finite(choice->input(2)));
   }
 
   /// torch's attention is exported as Where(IsNaN(p), 0, p), for p = Softmax(scores + mask). Only a row that
-  /// is all -inf needs that guard. Its mask never has more axes or entries than the scores, so zeros can go
-  /// too.
-  void drop_idle_masking(const Node& guard) {
+  /// is all -inf needs that guard.
+  void drop_idle_guard(const Node& guard) {
     const Node* test = index_.producer(input_of(guard, 0), "IsNaN");
     const Node* softmax = index_.producer(input_of(guard, 2), "Softmax");
     if (test == nullptr || softmax == nullptr || input_of(*test, 0) != softmax->output(0)) return;
     const Node* masking = index_.producer(input_of(*softmax, 0), "Add");
     const Name& scores = masking != nullptr ? input_of(*masking, 0) : input_of(*softmax, 0);
     if (index_.producer(scores, "MatMul") == nullptr) return;
-    const bool hides_nothing = masking == nullptr || uniform(input_of(*masking, 1)) == 0.0;
-    if (hides_nothing) new_inputs_[softmax] = {scores};
-    if (hides_nothing || is_finite_mask(input_of(*masking, 1)))
+    if (masking == nullptr || is_finite_mask(input_of(*masking, 1)))
       replacements_[guard.output(0)] = softmax->output(0);
   }
 

@@ -13,9 +13,9 @@ ATTENTION = """(float[N, 8, 64] x, bool[N, 8, 8] visible) => (float[N, 8, 64] y)
 
 @pytest.mark.parametrize(
     ("condition", "fill", "wheres"),
-    [("everywhere", -np.inf, 0), ("visible", np.finfo(np.float32).min, 1), ("visible", -np.inf, 2)],
+    [("everywhere", -np.inf, 1), ("visible", np.finfo(np.float32).min, 1), ("visible", -np.inf, 2)],
 )
-def test_a_mask_and_its_guard_go_only_where_they_do_nothing(condition, fill, wheres, tmp_path):
+def test_the_guard_against_nan_goes_only_where_it_does_nothing(condition, fill, wheres, tmp_path):
     constants = {
         "w": weight(64, 64) / 8,
         "yes": np.bool_(True),

@@ -79,10 +79,15 @@ def test_nvfp4_inputs(llama, tmp_path, sqnr):
 
 def test_layers_of_other_precisions_get_groups_of_their_own(llama, tmp_path, sqnr):
     overrides = {"*.up_proj.weight_quantizer": wrapq.Spec("int4", group_size=32)}
-    chosen = recipe(skip=["*.0.mlp.down_proj.input_quantizer", "*.1.self_attn.o_proj"], overrides=overrides)
+    chosen = recipe(
+        skip=["*.0.mlp.down_proj.input_quantizer", "*.1.self_attn.k_proj.weight_quantizer"],
+        overrides=overrides,
+    )
     config = check_round_trip(harden(llama), chosen, tmp_path, sqnr)[1]["quantization_config"]
     assert (config["format"], len(config["config_groups"])) == ("mixed-precision", 3)
-    assert config["ignore"] == ["model.layers.1.self_attn.o_proj", "lm_head"]
+    assert config["ignore"] == [*(f"model.layers.1.self_attn.{letter}_proj" for letter in "qkv"), "lm_head"]
+    (narrow,) = (group for group in config["config_groups"].values() if group["weights"]["num_bits"] == 4)
+    assert {name.rpartition(".")[2] for name in narrow["targets"]} == {"gate_proj", "up_proj"}
 
 
 @pytest.mark.parametrize(
@@ -131,3 +136,13 @@ def test_the_command_brings_the_tokenizer_and_replaces_only_its_own_output(check
     assert main([*command, str(source)]) == 2
     assert "holds a model that wrapq did not write" in capsys.readouterr().err
     assert before == {file: file.read_bytes() for file in source.iterdir()}
+
+
+def test_no_file_of_an_earlier_model_stays_and_a_lost_source_loses_no_work(checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint, tmp_path / "float")
+    q = wrapq.quantize(source, recipe("w4a16", steps=[]))
+    assert tmp_path / "out/tokenizer.json" in wrapq.export_checkpoint(q, tmp_path / "out")
+    shutil.rmtree(source)
+    with pytest.warns(UserWarning, match="no tokenizer was copied"):
+        wrapq.export_checkpoint(q, tmp_path / "out")
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"config.json", "model.safetensors"}

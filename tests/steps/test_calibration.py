@@ -334,10 +334,12 @@ def test_padding_is_not_cut_from_an_axis_of_channels(steps):
         assert wrapq.quantizers(q)[f"{layer}.input_quantizer"].scale.item() == pytest.approx(51 / 255)
 
 
-@pytest.mark.parametrize("step_samples", [256, 5])
-def test_ranges_set_during_the_steps_are_those_of_a_pass_of_its_own(llama, step_samples):
-    data = list(texts().split(1))
-    recipe = wrapq.Recipe(step_samples=step_samples)
+@pytest.mark.parametrize(
+    ("step_samples", "observer"), [(256, "minmax"), (5, "minmax"), (256, "moving_average")]
+)
+def test_ranges_set_during_the_steps_are_those_of_a_pass_of_its_own(llama, step_samples, observer):
+    data = list(texts().split(2))
+    recipe = wrapq.Recipe(step_samples=step_samples, inputs=wrapq.Spec("uint8", observer=observer))
     during, after = (calibrated(harden(copy.deepcopy(llama)), recipe, data) for _ in range(2))
     inputs = [name for name in wrapq.quantizers(after) if name.endswith("input_quantizer")]
     for name in inputs:

@@ -52,6 +52,11 @@ class Origin(NamedTuple):
     source: hub.Source | None
 
 
+def _lasting(source: hub.Source) -> hub.Source:
+    """The working folder may change."""
+    return Path(source).absolute() if Path(source).is_dir() else source
+
+
 class QuantTextModel(Wrapper[_C.QuantTextModel], over=_C.QuantTextModel):
     """The decoder of a Llama, Mistral, Qwen2, Qwen3 or Qwen3-VL model, with its head if it has one."""
 
@@ -76,8 +81,10 @@ class QuantTextModel(Wrapper[_C.QuantTextModel], over=_C.QuantTextModel):
         super().__init__(partial(_C.QuantTextModel, config), tensors)
         require_all_used(self, tensors)
         pretrained: Any = decoder.config
-        settings = json.loads(pretrained.to_json_string()) | {"architectures": [type(model).__name__]}
-        self.origin = Origin(settings, pretrained.name_or_path or None)
+        settings = json.loads(pretrained.to_json_string()) | {
+            "architectures": [type(decoder).__name__.removesuffix("Model") + "ForCausalLM"]
+        }
+        self.origin = Origin(settings, _lasting(pretrained.name_or_path) if pretrained.name_or_path else None)
         self.train(model.training)
 
     @staticmethod
@@ -88,8 +95,7 @@ class QuantTextModel(Wrapper[_C.QuantTextModel], over=_C.QuantTextModel):
         native = _C.QuantTextModel.from_pretrained(folder, dtype)
         model._mirror(Binding(partial(_C.QuantTextModel, native.config), native), "", {})
         model._folder = folder.absolute()
-        home = model._folder if Path(source).is_dir() else source
-        model.origin = Origin(hub.settings_in(folder / "config.json"), home)
+        model.origin = Origin(hub.settings_in(folder / "config.json"), _lasting(source))
         return model.eval()
 
     def _describe(self) -> None:

@@ -69,14 +69,14 @@ Tensor stand_in_for(const Tensor& weight, at::ScalarType type) {
   return at::from_blob(zeros, weight.sizes(), [](void* data) { std::free(data); }, at::TensorOptions(type));
 }
 
+}  // namespace
+
 /// An op between its start and its end.
 struct RunningOp : at::ObserverContext {
   /// Only set for an outermost op that reads a traced tensor.
   std::optional<c10::FunctionSchema> schema;
   std::vector<c10::IValue> arguments;
 };
-
-}  // namespace
 
 /// While alive, sees this thread's outermost ops and its sites.
 class Tracer::Recording : public Tap {
