@@ -58,8 +58,11 @@ def exported(model: nn.Module) -> Forward:
     return lambda ids: torch.from_numpy(session.run(["logits"], constant | {"input_ids": ids.numpy()})[0])
 
 
-def recipe_named(preset: str, float_ends: bool) -> wrapq.Recipe:
-    return wrapq.Recipe(preset, skip=["*.embed_tokens", "lm_head"] if float_ends else [])
+def served(model: nn.Module) -> Forward:
+    """Runs the model's checkpoint in transformers."""
+    with tempfile.TemporaryDirectory() as folder:
+        wrapq.export_checkpoint(model, folder)
+        return simulated(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
 
 
 @torch.no_grad()
@@ -70,7 +73,8 @@ def main() -> None:
     parser.add_argument("--evaluation", type=Path, required=True, help="a text file")
     parser.add_argument("--calibration", type=Path, help="a text file (default: the model writes its own)")
     parser.add_argument("--float-ends", action="store_true", help="leave the embedding and the head in float")
-    parser.add_argument("--export", action="store_true", help="also measure the file in ONNX Runtime")
+    parser.add_argument("--export", action="store_true", help="also measure what is written for the target")
+    parser.add_argument("--target", choices=["onnxruntime", "compressed-tensors"], default="onnxruntime")
     arguments = parser.parse_args()
 
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
@@ -79,13 +83,15 @@ def main() -> None:
         batches = windows_of(arguments.calibration, arguments.model)
     else:
         batches = list(wrapq.sample_text(wrapq.QuantTextModel(model)).split(1))
+    skip = ["*.embed_tokens", "lm_head"] if arguments.float_ends else []
+    shipped = served if arguments.target == "compressed-tensors" else exported
     print("| Preset | Seconds | Float | Perplexity | Rise | KL | File |\n|---|---|---|---|---|---|---|")
     for name in arguments.presets:
         started = time.perf_counter()
-        quantized = wrapq.quantize(model, recipe_named(name, arguments.float_ends), batches)
+        quantized = wrapq.quantize(model, wrapq.Recipe(name, target=arguments.target, skip=skip), batches)
         seconds = time.perf_counter() - started
         reference, perplexity, divergence = judge.measure(simulated(quantized))
-        in_file = f"{judge.measure(exported(quantized))[1]:.3f}" if arguments.export else ""
+        in_file = f"{judge.measure(shipped(quantized))[1]:.3f}" if arguments.export else ""
         print(
             f"| `{name}` | {seconds:.1f} | {reference:.3f} | {perplexity:.3f} | "
             f"{perplexity / reference - 1:+.2%} | {divergence:.4f} | {in_file} |",
