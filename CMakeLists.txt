@@ -78,4 +78,7 @@ if(WRAPQ_TESTS)
 endif()
 if(WRAPQ_FUZZ)
   add_subdirectory(tests/fuzz)
+elseif(WRAPQ_TESTS AND WRAPQ_ONNX)
+  # Only for clang-tidy to see.
+  add_subdirectory(tests/fuzz EXCLUDE_FROM_ALL)
 endif()

@@ -84,7 +84,8 @@ def long_chain(nodes: int, folder: Path) -> Case:
     random, lines, weights = np.random.default_rng(0), [], []
     for i in range(nodes // 5):
         lines.append(
-            f"m{i} = MatMul(x{i}, w{i}) a{i} = Add(m{i}, b) r{i} = Relu(a{i}) s{i} = Add(r{i}, x{i}) x{i + 1} = Tanh(s{i})"
+            f"m{i} = MatMul(x{i}, w{i}) a{i} = Add(m{i}, b) r{i} = Relu(a{i}) "
+            f"s{i} = Add(r{i}, x{i}) x{i + 1} = Tanh(s{i})"
         )
         weights.append(
             onnx.numpy_helper.from_array(random.standard_normal((16, 16), np.float32) / 4, f"w{i}")

@@ -12,8 +12,9 @@ CHART = PAGE.with_suffix(".svg")
 INTRODUCTION = """# Speed beside the peers
 
 `make bench` draws this page from `benchmarks/results.json`. [Benchmarks](benchmarks.md#speed) has the method, and the
-reasons for the shortfalls. A ratio above 1 means that wrapq is faster. Its spread, in brackets, comes from the quartiles of
-both times; a job that ran once has none. A goal that is missed is in bold. Pairs are wrapq's figure, then the other's.
+reasons for the shortfalls. A ratio above 1 means that wrapq is faster. Its spread, in brackets, comes from the
+quartiles of both times; a job that ran once has none. A goal that is missed is in bold. Pairs are wrapq's figure,
+then the other's.
 """
 HEADER = (
     "| Job | Input | Beside | Time | Ratio | Goal | Peak MiB | Accuracy |\n|---|---|---|--:|--:|--:|--:|---|"

@@ -32,6 +32,7 @@ void refuse_unknown_keys(const Json& object, std::string_view kind, const std::v
 template <class Stored, class Field>
 void read_key(const Json& object, const char* key, Field& value) {
   if (!object.contains(key) || object[key].is_null()) return;
+  if constexpr (std::is_same_v<Stored, int64_t>) whole_number(object[key], key);
   try {
     value = object[key].template get<Stored>();
   } catch (const Json::exception&) {
@@ -77,6 +78,12 @@ Json parse_versioned(const std::string& text, const std::string& kind, int newes
          json["version"].dump(), newest_version);
   }
   return json;
+}
+
+int64_t whole_number(const Json& json, std::string_view key) {
+  if (!json.is_number_integer() || (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX))
+    fail("the key '{}' cannot be {}: it takes a whole number.", key, json.dump());
+  return json.get<int64_t>();
 }
 
 Json spec_to_json(const Spec& spec) {

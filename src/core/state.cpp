@@ -99,7 +99,7 @@ class StateReader {
     for (const Json& op : json) {
       ops.push_back(
           {enum_named<ChannelOp::Kind>("transform", kChannelOpNames, op.at("kind").get<std::string>()),
-           tensor(op.at("values")), op.at("stride").get<int64_t>()});
+           tensor(op.at("values")), whole_number(op.at("stride"), "stride")});
       const ChannelOp& read = ops.back();
       const int64_t axes = read.kind == ChannelOp::Kind::mix ? 2 : 1;
       if (!read.values.defined() || read.values.dim() != axes || read.values.numel() == 0 ||
@@ -126,8 +126,11 @@ class StateReader {
       result->set_scaling({scale, json.contains("zero_point") ? tensor(json["zero_point"])
                                                               : at::zeros_like(scale, at::kInt)});
     }
-    if (json.contains("codes"))
-      result->set_packed_codes(tensor(json["codes"]), json.at("shape").get<std::vector<int64_t>>());
+    if (json.contains("codes")) {
+      std::vector<int64_t> shape;
+      for (const Json& size : json.at("shape")) shape.push_back(whole_number(size, "shape"));
+      result->set_packed_codes(tensor(json["codes"]), std::move(shape));
+    }
     if (json.at("frozen").get<bool>()) result->freeze();
     result->training = json.contains("log_gain");
     if (result->training) result->log_gain = tensor(json["log_gain"]);
@@ -285,7 +288,7 @@ Preparation preparation_from_json(const Json& json) {
           .converted = json.value("converted", true),
           .stepped = json.value("stepped", true),
           .training = json.value("training", false),
-          .data_digest = json.value("data_digest", int64_t{0}),
+          .data_digest = whole_number(json.value("data_digest", Json(0)), "data_digest"),
           .notes = notes_from_json(json.at("notes"))};
 }
 

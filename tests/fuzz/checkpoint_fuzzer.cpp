@@ -11,9 +11,9 @@ void read_input(std::string_view input) {
   const auto folder = file_holding("wrapq.json", input.substr(0, end)).parent_path();
   auto model = wrapq::QuantTextModel::from_pretrained(WRAPQ_STORED "/float");
   wrapq::load(folder, model);
+  // Only running shows that a transform does not fit, and LibTorch then says so.
   try {
     model->forward(at::ones({1, 2}, at::kLong));
-  } catch (
-      const c10::Error&) {  // NOLINT(bugprone-empty-catch): only running shows that a transform does not fit
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
   }
 }

@@ -67,7 +67,8 @@ def small_graphs():
     for opset in (9, 17):
         yield graphs.build(convolutions, opset, w=w, b=b, v=b * b, **kernels)
     loop = """(float[N, 4] x, int64 n, bool go) => (float[N, 4] y) { y = Loop(n, go, x) <
-        body = each (int64 i, bool c, float[N, 4] h) => (bool d, float[N, 4] o) { d = Identity(c)  o = MatMul(h, w) }> }"""
+        body = each (int64 i, bool c, float[N, 4] h) => (bool d, float[N, 4] o) {
+            d = Identity(c)  o = MatMul(h, w) }> }"""
     yield graphs.build(loop, w=w)
     called = graphs.build("(float[N, 4] x) => (float[N, 4] y) { y = own.Layer(x, w) }", w=w)
     called.opset_import.add(domain="own", version=1)

@@ -158,3 +158,9 @@ def test_a_full_disk_leaves_the_earlier_output_whole(words, capsys):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (status, folder_contents()) == (2, earlier)
     assert "File too large" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", ["32.5", "3e35", str(2**63), "true"])
+def test_a_recipe_takes_only_whole_numbers_for_its_sizes(size):
+    with pytest.raises(wrapq.Error, match="takes a whole number"):
+        wrapq.Recipe.from_json(f'{{"version": 1, "weights": {{"format": "int4", "group_size": {size}}}}}')
