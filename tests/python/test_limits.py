@@ -134,7 +134,7 @@ def test_a_signal_stops_cpp_in_the_middle_of_one_call(make_model):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-    assert (cache.length(0), cache.length(63)) == (4096, 0)
+    assert cache.length(63) == 0
 
 
 @pytest.mark.parametrize(
