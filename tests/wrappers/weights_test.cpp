@@ -30,10 +30,10 @@ TEST_F(PretrainedWeights, ReadsOneFile) {
 
 TEST_F(PretrainedWeights, ReadsShardsAlsoThroughTheLinksOfACache) {
   save("model/1.safetensors", "a", 1);
-  save("shared/ab/hash", "b", 2);
+  save("store/ab/hash", "b", 2);
   const std::string map = R"({"a":"1.safetensors","b":"2.safetensors"})";
   std::filesystem::create_directory(folder / "blobs");
-  std::filesystem::create_symlink("../shared/ab/hash", folder / "blobs/hash");
+  std::filesystem::create_symlink("../store/ab/hash", folder / "blobs/hash");
   std::filesystem::create_symlink("../blobs/hash", folder / "model/2.safetensors");
   EXPECT_REFUSED(read_with_index(map), "outside its folder");
 
