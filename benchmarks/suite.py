@@ -8,7 +8,7 @@ from pathlib import Path
 
 import report
 import torch
-from harness import Bench
+from harness import Bench, has_vnni
 
 PARTS = ["kernels", "formats", "simulation", "steps", "onnx_files", "commands", "growth"]
 
@@ -16,7 +16,7 @@ PARTS = ["kernels", "formats", "simulation", "steps", "onnx_files", "commands", 
 def machine() -> str:
     cpu = Path("/proc/cpuinfo").read_text()
     name = re.search(r"model name\s*: (.*)", cpu)
-    vectors = torch.backends.cpu.get_cpu_capability() + (" with VNNI" if "vnni" in cpu else " without VNNI")
+    vectors = torch.backends.cpu.get_cpu_capability() + (" with VNNI" if has_vnni() else " without VNNI")
     return f"{name[1] if name else platform.machine()}, {vectors}, {torch.get_num_threads()} threads"
 
 

@@ -145,9 +145,12 @@ def settings_in(file: Path) -> dict[str, Any]:
     return settings
 
 
-def contents_of(file: Path) -> bytes:
-    """One of a model's files, to be copied. A link to a file outside the model is refused, lest it be published."""
-    return _C.read_text(_C.file_beside(file.with_name("config.json"), file.name), _MAX_TOKENIZER_BYTES)
+def contents_of(source: Source, file: Path) -> bytes:
+    """One of a model's files, to be copied. A link that leads out of its folder is refused, lest that be published."""
+    # The Hub serves no links, so those in its cache are the client's own.
+    if _own_folder(source) is not None:
+        _C.file_beside(file.with_name("config.json"), file.name)
+    return _C.read_text(file, _MAX_TOKENIZER_BYTES)
 
 
 def file_names(source: Source) -> list[str]:

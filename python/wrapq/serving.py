@@ -8,12 +8,10 @@ from pathlib import Path
 from torch import nn
 
 from wrapq import _C, hub
-from wrapq.data.processors import PROCESSOR_FILES
+from wrapq.data.processors import COMPANION_FILES
 from wrapq.shells.text_model import QuantTextModel
 from wrapq.staging import staged
 from wrapq.views import as_model, transformers_decoder
-
-_COMPANIONS = (*PROCESSOR_FILES, "generation_config.json", "chat_template.*")
 
 
 def export_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> list[Path]:
@@ -27,7 +25,7 @@ def export_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> list[
         raise _C.Error(
             f"export_checkpoint: a {type(model).__name__} is no language model that wrapq implements."
         )
-    companions = _companions(decoder.origin.source)
+    companions = {} if decoder.origin.source is None else _companions(decoder.origin.source)
     # C++ replaces only its own result, so these are an earlier model's.
     earlier = _companion_files(folder) if Path(folder, "config.json").exists() else {}
     files = _C.export_checkpoint(view, folder, json.dumps(decoder.origin.settings))
@@ -41,14 +39,14 @@ def export_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> list[
 
 
 def _companion_files(source: hub.Source) -> dict[str, Path]:
-    found = hub.files_among(source, _COMPANIONS)
+    found = hub.files_among(source, COMPANION_FILES)
     return {name: file for name, file in found.items() if "/" not in name and name != "config.json"}
 
 
-def _companions(source: hub.Source | None) -> dict[str, bytes]:
+def _companions(source: hub.Source) -> dict[str, bytes]:
     try:
-        files = {} if source is None else _companion_files(source)
+        files = _companion_files(source)
     except _C.Error:
         warnings.warn(f"'{source}' cannot be reached any more, so no tokenizer was copied.", stacklevel=3)
         return {}
-    return {name: hub.contents_of(file) for name, file in files.items()}
+    return {name: hub.contents_of(source, file) for name, file in files.items()}

@@ -169,6 +169,15 @@ def test_a_repository_of_onnx_files(source, downloaded):
     assert hub.onnx_file(source, "onnx/encoder.onnx") == Path("hub/onnx/encoder.onnx")
 
 
+def test_only_the_hubs_own_links_are_followed(downloaded):
+    Path("blob").write_text("{}")
+    link = Path("hub/tokenizer.json")
+    link.symlink_to("../blob")
+    assert hub.contents_of("someone/tiny", link) == b"{}"
+    with pytest.raises(wrapq.Error, match="outside its folder"):
+        hub.contents_of("hub", link)
+
+
 def test_a_downloaded_model_is_found_offline(checkpoint, monkeypatch):
     def offline(_name):
         raise OfflineModeIsEnabled("offline mode is enabled")

@@ -16,6 +16,8 @@ _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "model_max_length")
 
 # All that this module may read.
 PROCESSOR_FILES = ("tokenizer.json", *_VOCABULARIES, *_TOKENIZER_SETTINGS, *_PREPROCESSORS)
+# What a quantized model takes along from the float one.
+COMPANION_FILES = (*PROCESSOR_FILES, "generation_config.json", "chat_template.*", "normalizer.json")
 
 
 class TextCoder(NamedTuple):

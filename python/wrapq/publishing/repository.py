@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapq
 from wrapq import hub
-from wrapq.data.processors import PROCESSOR_FILES, load_tokenizer
+from wrapq.data.processors import COMPANION_FILES, load_tokenizer
 from wrapq.staging import staged
 
 ONNX_FOLDER = "onnx"
@@ -16,7 +16,6 @@ README = "README.md"
 _CONFIG = "config.json"
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_COPIED = (*PROCESSOR_FILES, "generation_config.json", "chat_template.*", "normalizer.json")
 _OWN_KEY = "transformers.js_config"
 _FRONT_MATTER = "---\nlibrary_name: transformers.js\n---\n\n"
 
@@ -26,10 +25,12 @@ class Repository:
 
     def __init__(self, model: str, folder: Path) -> None:
         self.folder = folder
-        found = {name: file for name, file in hub.files_among(model, _COPIED).items() if "/" not in name}
+        found = {
+            name: file for name, file in hub.files_among(model, COMPANION_FILES).items() if "/" not in name
+        }
         self.inputs = list(found.values())
         self._in_place = {name for name, file in found.items() if is_same_file(file, folder / name)}
-        self._contents = {name: hub.contents_of(file) for name, file in found.items()}
+        self._contents = {name: hub.contents_of(model, file) for name, file in found.items()}
         # Transformers.js reads no older format.
         if _TOKENIZER not in found and _TOKENIZER_CONFIG in found:
             self._convert_tokenizer(model)
