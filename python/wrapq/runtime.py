@@ -75,6 +75,8 @@ class OnnxRuntime:
             buffers = [data.numpy() for data in files.values()]
             sizes = [buffer.size for buffer in buffers]
             options.add_external_initializers_from_files_in_memory(list(files), buffers, sizes)
+            options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+            options.add_session_config_entry("session.prepack.enable_parallel", "1")
         with _errors_of_runtime("load"):
             return onnxruntime.InferenceSession(model, options, self.providers, enable_fallback=0)
 
@@ -92,7 +94,7 @@ def kernel_events(session: Any) -> list[tuple[str, Any]]:
 class _OpenSession:
     def __init__(self, session: Any, files: Mapping[str, Tensor]) -> None:
         self._session = session
-        self._files = files  # The session may read them in place.
+        self._files = files  # The session reads them in place.
 
     def __call__(self, feeds: Mapping[str, Tensor], outputs: Sequence[str]) -> list[Tensor]:
         with _errors_of_runtime("run"):

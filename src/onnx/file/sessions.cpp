@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/threads.h"
 #include "onnx/file/marking.h"
 #include "onnx/lower.h"
 #include "onnx/simplify.h"
@@ -86,6 +87,7 @@ std::vector<Tensor> Sessions::run_float(const Parts* parts, const TensorMap& fee
     if (!outlet.shapes.empty()) fetched.push_back(outlet.shapes);
   }
   if (fetched.empty()) return {};
+  if (!watching.empty()) rest_threads();
   std::vector<Tensor> values = opened->session->run(feeds, fetched);
 
   const PaddingScope padding(real_tokens(feeds));
