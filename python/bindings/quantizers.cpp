@@ -307,6 +307,9 @@ void bind_layer(py::module_& module) {
   bind_transform(layer, "output_transform", &Layer::output_transform);
   bind_added_bias(layer, "bias_offset", &Layer::bias_offset);
   bind_added_bias(layer, "bias_correction", &Layer::bias_correction);
+  layer.def_property_readonly(
+      "curvature", [](const Layer& self) { return self.sensitivity.curvature; },
+      "While steps run, what `weigh` found: square blocks along the diagonal of [out, out].");
 }
 
 }  // namespace

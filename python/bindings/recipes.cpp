@@ -165,7 +165,7 @@ Recipe make_recipe(const std::string& preset, const std::optional<std::string>& 
                    const SpecField& inputs, const SpecField& activations, const SpecField& kv_cache,
                    const std::optional<Steps>& steps, const std::optional<std::vector<Pattern>>& skip,
                    const std::optional<Overrides>& overrides, int64_t step_samples,
-                   std::optional<bool> float16) {
+                   std::optional<int64_t> written_samples, std::optional<bool> float16) {
   Recipe recipe(preset, target.value_or(""));
   if (placement) recipe.placement = *placement;
   assign_spec(recipe.weights, weights);
@@ -177,6 +177,7 @@ Recipe make_recipe(const std::string& preset, const std::optional<std::string>& 
   if (skip) assign_skip(recipe, *skip);
   if (overrides) assign_overrides(recipe, *overrides);
   recipe.step_samples = step_samples;
+  recipe.written_samples = written_samples.value_or(recipe.written_samples);
   recipe.float16 = float16.value_or(recipe.float16);
   recipe.validate();
   return recipe;
@@ -191,7 +192,8 @@ void bind_recipe(py::module_& module) {
       .def(py::init(&make_recipe), "preset"_a = "w8a8", "target"_a = py::none(), py::kw_only(),
            "placement"_a = py::none(), "weights"_a = preset, "tables"_a = preset, "inputs"_a = preset,
            "activations"_a = preset, "kv_cache"_a = preset, "steps"_a = py::none(), "skip"_a = py::none(),
-           "overrides"_a = py::none(), "step_samples"_a = Recipe().step_samples, "float16"_a = py::none())
+           "overrides"_a = py::none(), "step_samples"_a = Recipe().step_samples,
+           "written_samples"_a = py::none(), "float16"_a = py::none())
       .def_static("presets", &Recipe::presets)
       .def_static("from_json", &Recipe::from_json, "text"_a)
       .def("to_json", &Recipe::to_json)
@@ -209,6 +211,7 @@ void bind_recipe(py::module_& module) {
       .def_readwrite("skip_ops", &Recipe::skip_ops)
       .def_readwrite("accuracy_level", &Recipe::accuracy_level)
       .def_readwrite("step_samples", &Recipe::step_samples)
+      .def_readwrite("written_samples", &Recipe::written_samples)
       .def_property(
           "skip", [](const Recipe& self) { return self.skip; }, &assign_skip)
       .def(py::pickle([](const Recipe& self) { return self.to_json(); }, &Recipe::from_json))

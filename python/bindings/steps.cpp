@@ -82,6 +82,7 @@ class PythonStep : public Step, public py::trampoline_self_life_support {
     fail("a step's phase is 'conditioning', 'rounding' or 'correction', not '{}'.", name);
   }
   void begin(ModelFit& fit) override { lend("begin", fit); }
+  void survey(ModelFit& fit, const Progress& progress) override { lend("survey", fit, progress); }
   void on_group(GroupFit& fit) override { lend("on_group", fit); }
   void end(ModelFit& fit) override { lend("end", fit); }
   void tune(ModelFit& fit, const Progress& progress) override { lend("tune", fit, progress); }
@@ -299,6 +300,9 @@ void bind_steps(py::module_& module) {
           "For each group, in the order in which they run.")
       .def(
           "end", [](Step&, const LentModelFit&) {}, "fit"_a, "After all groups, and before ranges are set.")
+      .def(
+          "survey", [](Step&, const LentModelFit&, const Progress&) {}, "fit"_a, "progress"_a,
+          "After every step's `begin`, and again in a resumed run. It changes nothing.")
       .def(
           "tune", [](Step&, const LentModelFit&, const Progress&) {}, "fit"_a, "progress"_a,
           "After ranges are set.")

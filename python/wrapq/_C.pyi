@@ -296,6 +296,7 @@ class Recipe:
         skip: collections.abc.Sequence[str | type] | None = None,
         overrides: dict[str | type, Spec | str] | None = None,
         step_samples: typing.SupportsInt | typing.SupportsIndex = 256,
+        written_samples: typing.SupportsInt | typing.SupportsIndex | None = None,
         float16: bool | None = None,
     ) -> None: ...
     def __repr__(self) -> str: ...
@@ -353,6 +354,10 @@ class Recipe:
     def weights(self) -> Spec | None: ...
     @weights.setter
     def weights(self, arg1: Spec | str | types.EllipsisType | None) -> None: ...
+    @property
+    def written_samples(self) -> int: ...
+    @written_samples.setter
+    def written_samples(self, arg0: typing.SupportsInt | typing.SupportsIndex) -> None: ...
 
 class Range:
     """
@@ -555,6 +560,11 @@ class Layer:
         """
     @property
     def bias(self) -> torch.Tensor | None: ...
+    @property
+    def curvature(self) -> list[torch.Tensor]:
+        """
+        While steps run, what `weigh` found: square blocks along the diagonal of [out, out].
+        """
     @property
     def folded_norm(self) -> str: ...
     @property
@@ -1089,6 +1099,10 @@ class Step:
     def on_group(self, fit: GroupFit) -> None:
         """
         For each group, in the order in which they run.
+        """
+    def survey(self, fit: ModelFit, progress: collections.abc.Callable[[str, int, int], None]) -> None:
+        """
+        After every step's `begin`, and again in a resumed run. It changes nothing.
         """
     def tune(self, fit: ModelFit, progress: collections.abc.Callable[[str, int, int], None]) -> None:
         """

@@ -3,8 +3,10 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "core/digest.h"
@@ -104,7 +106,7 @@ bool same_conditioning(const Conditioning& a, const Conditioning& b) {
 
 Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, Peers& peers,
                  at::Device device, const Progress& progress)
-    : fit_{model, peers}, device_(device), progress_(progress) {
+    : fit_{.model = model, .peers = peers, .device = device}, progress_(progress) {
   for (const std::string& name : model.preparation()->recipe.steps) steps_.push_back(make_step(name));
   std::ranges::stable_sort(steps_, {}, [](const auto& step) { return step->phase(); });
 
@@ -139,6 +141,22 @@ Fitting::Fitting(Model& model, const std::vector<Batch>& batches, bool shared, P
     fit_.fitted = share_of(fit_.fitted, peers);
     fit_.held_out = share_of(fit_.held_out, peers);
   }
+}
+
+size_t Fitting::add_written_samples() {
+  const int64_t wanted = fit_.model.preparation()->recipe.written_samples;
+  const int64_t share = (wanted + fit_.peers.size() - 1) / fit_.peers.size();
+  if (share == 0) return 0;
+  const std::vector<Batch> written = fit_.model.continuations(fit_.fitted, share, progress_);
+  fit_.fitted.insert(fit_.fitted.end(), written.begin(), written.end());
+  // Ranges come from the user's data alone.
+  observes_ = false;
+  const std::vector<int64_t> counts = gather_numbers(fit_.peers, std::ssize(written));
+  const int64_t total = std::reduce(counts.begin(), counts.end());
+  fit_.note(
+      {"write", "model", total > 0,
+       total > 0 ? fmt::format("{} more samples", total) : "it needs a known decoder's head, and token ids"});
+  return written.size();
 }
 
 bool Fitting::needs_two_streams() const {
@@ -199,6 +217,7 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
   const Journal journal(journal_folder, journal_folder ? journal_key(data_digest) : 0,
                         fit_.peers.rank() == 0);
   const int64_t finished = std::ranges::min(gather_numbers(fit_.peers, journal.finished()));
+  const size_t written = add_written_samples();
   untie_harmed_heads(fit_);
   const std::vector<Group> groups = model.groups();
   if (progress_) progress_("running steps", 0, std::ssize(groups));
@@ -209,12 +228,16 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
     journal.record(0, model, model.sites(), model.layers(), 0);
   }
   fit_.expected.clear();
+  const auto forget_sensitivities = c10::make_scope_exit([&] {
+    for (Layer* layer : model.layers()) layer->sensitivity = {};
+  });
+  for (const auto& step : steps_) step->survey(fit_, progress_);
 
   const bool two_streams = needs_two_streams();
   // What passes through the groups is then what the finished model sees, which spares a second pass.
   observes_ = observes_ && !two_streams && only_extremes_of_inputs_are_observed(model, groups);
-  Samples samples(model, fit_.fitted, by_rows_ ? std::vector<Batch>() : fit_.held_out, by_rows_, two_streams,
-                  limits_, device_);
+  Samples samples(model, fit_.fitted, written, by_rows_ ? std::vector<Batch>() : fit_.held_out, by_rows_,
+                  two_streams, limits_, fit_.device);
   for (size_t index = 0; index < groups.size(); ++index) {
     const Group& group = groups[index];
     const auto stage = static_cast<int64_t>(index) + 1;
@@ -223,12 +246,12 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
     samples.enter(index, group);
     if (stage < finished) {
       // In the order of a first run, so that the streams go on with the very same bits.
-      weight = joined_weight(group, device_);
+      weight = joined_weight(group, fit_.device);
       journal.replay(stage, model);
       weight = absorb_transform(group.layers.front()->input_site.transform, weight);
     } else {
       if (has_quantizer(group)) {
-        GroupFit fit(model, group, samples.fitted(), samples.held_out(), fit_.peers, device_);
+        GroupFit fit(model, group, samples.fitted(), samples.held_out(), fit_.peers, fit_.device);
         if (fit.has_rows()) fit_group(fit, two_streams);
         if (!fit.has_rows())
           fit.note({kUnreachedNote, group.name(), false, "no sample reached it, so it is rounded plainly"});
@@ -236,7 +259,8 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
       }
       journal.record(stage, model, sites_of(group), group.layers, first_note);
     }
-    samples.leave(weight.defined() ? weight : joined_weight(group, device_), observes_);
+    samples.leave(weight.defined() ? weight : joined_weight(group, fit_.device), observes_);
+    for (Layer* layer : group.layers) layer->sensitivity = {};
     release_free_pages_after(group);
     if (progress_) progress_(stage < finished ? "resuming" : "running steps", stage, std::ssize(groups));
   }
@@ -245,7 +269,7 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
 }
 
 void Fitting::end_steps() {
-  const std::vector<Tensor> before = transform_values(fit_.model);
+  const std::vector<Tensor> before = observes_ ? transform_values(fit_.model) : std::vector<Tensor>();
   for (const auto& step : steps_) step->end(fit_);
   if (!observes_) return;
   const auto watching = observing_sites(fit_.model);

@@ -22,6 +22,8 @@ class Fitting {
   void tune();
 
  private:
+  /// Returns how many it added to the fitted ones.
+  size_t add_written_samples();
   bool needs_two_streams() const;
   int64_t journal_key(int64_t data_digest) const;
   void end_steps();
@@ -30,7 +32,6 @@ class Fitting {
 
   ModelFit fit_;
   std::vector<std::shared_ptr<Step>> steps_;
-  at::Device device_;
   const Progress& progress_;
   StepLimits limits_;
   bool by_rows_ = false;

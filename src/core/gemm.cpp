@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/linear.h>
+#include <c10/core/GradMode.h>
 
 #include "wrapq/core/interruption.h"
 
@@ -59,7 +60,8 @@ Tensor fast_linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const bool pays = x.numel() * weight.size(0) >= kLeastWork;
   const bool fits = x.is_cpu() && x.scalar_type() == at::kFloat && weight.scalar_type() == at::kFloat &&
                     x.size(-1) == weight.size(1);
-  if (!pays || !fits || !op.exists()) return at::linear(x, weight, bias);
+  const bool is_recorded = c10::GradMode::is_enabled() && x.requires_grad();
+  if (!pays || !fits || is_recorded || !op.exists()) return at::linear(x, weight, bias);
   return op({x, weight, optional_argument(bias), "none", no_scalars(), ""});
 }
 

@@ -52,6 +52,22 @@ double energy_of(const Tensor& x) { return at::linalg_vector_norm(x).square().it
 
 double error_ratio(double error, double energy) { return energy > 0 ? error / energy : 0; }
 
+/// The product of `rows` with the layer's curvature. Where that is unknown, every output counts alike.
+Tensor curved(const Tensor& rows, const Layer& layer) {
+  if (layer.sensitivity.curvature.empty()) return rows;
+  std::vector<Tensor> parts;
+  int64_t first = 0;
+  for (const Tensor& block : layer.sensitivity.curvature) {
+    parts.push_back(fast_linear(rows.narrow(1, first, block.size(0)), block));
+    first += block.size(0);
+  }
+  return at::cat(parts, 1);
+}
+
+double inner_product(const Tensor& a, const Tensor& b) {
+  return a.is_same(b) ? energy_of(a) : (a * b).sum().item<double>();
+}
+
 const Spec* active_spec(const Site& site) {
   return site.quantizer && site.quantizer->enabled ? &site.quantizer->spec() : nullptr;
 }
@@ -277,14 +293,15 @@ double GroupFit::error(const Layer& layer, const Tensor& values, const Tensor& o
     Tensor difference = fast_linear(judge_.input, values - weight_.slice(0, first, end));
     if (judge_.miss.defined()) difference.sub_(judge_.miss.slice(1, first, end));
     difference.mul_(held_out_weights_);
-    judged_ = {&layer, version_of(values), values, held_out_weights_.t().mm(difference).flatten(),
-               energy_of(difference)};
+    const Tensor bent = curved(difference, layer);
+    judged_ = {&layer, version_of(values), values, held_out_weights_.t().mm(bent).flatten(),
+               inner_product(difference, bent)};
   }
   double error = judged_.energy;
   if (offset.defined()) {
-    const Tensor shift = offset.expand({end - first});
-    error += 2 * shift.dot(judged_.difference_sum).item<double>() +
-             energy_of(shift) * energy_of(held_out_weights_);
+    const Tensor shift = offset.expand({1, end - first});
+    error += 2 * inner_product(shift, judged_.difference_sum) +
+             inner_product(shift, curved(shift, layer)) * energy_of(held_out_weights_);
   }
   return error_ratio(std::max(error, 0.0), judge_.energy.slice(0, first, end).sum().item<double>());
 }

@@ -1,5 +1,6 @@
 #include "wrapq/core/presets.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/names.h"
@@ -12,6 +13,7 @@ enum class Preset : std::uint8_t {
   w8a8,
   w8a16,
   w4a16,
+  w4a16_thorough,
   w4a8,
   npu,
   fp8,
@@ -26,9 +28,9 @@ enum class Preset : std::uint8_t {
   q4f16,
   bnb4
 };
-constexpr std::array<std::string_view, 16> kPresetNames{"w8a8",  "w8a16", "w4a16", "w4a8", "npu", "fp8",
-                                                        "nvfp4", "mxfp4", "mxfp8", "fp16", "q8",  "int8",
-                                                        "uint8", "q4",    "q4f16", "bnb4"};
+constexpr std::array<std::string_view, 17> kPresetNames{
+    "w8a8",  "w8a16", "w4a16", "w4a16_thorough", "w4a8",  "npu", "fp8",   "nvfp4", "mxfp4",
+    "mxfp8", "fp16",  "q8",    "int8",           "uint8", "q4",  "q4f16", "bnb4"};
 
 Preset preset_named(const std::string& name) { return enum_named<Preset>("preset", kPresetNames, name); }
 
@@ -66,8 +68,15 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
       inputs = integer_activations(16, runtime);
       steps.pop_back();
       break;
+    case Preset::w4a16_thorough:
+      steps.insert(std::ranges::find(steps, "gptq"), "weigh");
+      written_samples = 128;
+      [[fallthrough]];
     case Preset::w4a16:
       weights = four_bits;
+      // Scales of half the size pay for twice as many groups, where the runtime widens them as it loads.
+      if (chosen == Preset::w4a16_thorough && runtime.requantizes && !runtime.packs_weights)
+        weights = Spec{.format = "int4", .group_size = 32, .fp8_scale = true};
       steps.pop_back();
       break;
     case Preset::w4a8:
@@ -123,8 +132,11 @@ Recipe with_target(Recipe recipe, const std::string& target) {
   for (const auto field :
        {&Recipe::weights, &Recipe::tables, &Recipe::inputs, &Recipe::activations, &Recipe::kv_cache}) {
     std::optional<Spec>& spec = recipe.*field;
-    if (spec && before.*field && after.*field && spec->format == (before.*field)->format)
+    if (spec == before.*field) {
+      spec = after.*field;
+    } else if (spec && before.*field && after.*field && spec->format == (before.*field)->format) {
       spec->format = (after.*field)->format;
+    }
   }
   recipe.target = target;
   return recipe;

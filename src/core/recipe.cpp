@@ -132,6 +132,7 @@ std::string Recipe::to_json() const {
     json[key] = this->*member ? spec_to_json(*(this->*member)) : Json();
   json["steps"] = steps;
   json["step_samples"] = step_samples;
+  json["written_samples"] = written_samples;
   json["optional_steps"] = optional_steps;
   json["float16"] = float16;
   json["skip_ops"] = skip_ops;
@@ -148,8 +149,8 @@ Recipe Recipe::from_json(const std::string& text) {
   const Json json = parse_versioned(text, "recipe", kRecipeVersion);
   refuse_unknown_keys(json, "recipe",
                       {"version", "preset", "target", "placement", "weights", "tables", "inputs",
-                       "activations", "kv_cache", "steps", "step_samples", "optional_steps", "float16",
-                       "skip_ops", "accuracy_level", "skip", "overrides"});
+                       "activations", "kv_cache", "steps", "step_samples", "written_samples",
+                       "optional_steps", "float16", "skip_ops", "accuracy_level", "skip", "overrides"});
   Recipe recipe;
   read_key<std::string>(json, "preset", recipe.preset);
   std::string target;
@@ -164,6 +165,7 @@ Recipe Recipe::from_json(const std::string& text) {
   }
   read_key<std::vector<std::string>>(json, "steps", recipe.steps);
   read_key<int64_t>(json, "step_samples", recipe.step_samples);
+  read_key<int64_t>(json, "written_samples", recipe.written_samples);
   read_key<bool>(json, "optional_steps", recipe.optional_steps);
   read_key<bool>(json, "float16", recipe.float16);
   read_key<std::vector<std::string>>(json, "skip_ops", recipe.skip_ops);
@@ -183,6 +185,9 @@ void Recipe::validate() const {
   if (accuracy_level < 0 || accuracy_level > 4)
     fail("an accuracy level is from 0 to 4, not {}.", accuracy_level);
   if (step_samples < 1) fail("steps need at least one sample, and step_samples is {}.", step_samples);
+  constexpr int64_t kMostWritten = 1 << 16;
+  if (written_samples < 0 || written_samples > kMostWritten)
+    fail("written_samples is from 0 to {}, not {}.", kMostWritten, written_samples);
 }
 
 }  // namespace wrapq

@@ -118,10 +118,15 @@ Tensor row_weights(const Rows& rows) {
     const Tensor typical = norms.masked_fill(norms == 0, NAN).nanmedian();
     return (typical * most / norms).nan_to_num(1).clamp_max(1);
   };
-  const Tensor weights = capped(at::linalg_vector_norm(rows.input, 2, {1}), kLongestInput);
-  return (rows.residual_norm.defined() ? weights.minimum(capped(rows.residual_norm, kLongestResidual))
-                                       : weights)
-      .unsqueeze(1);
+  Tensor weights = capped(at::linalg_vector_norm(rows.input, 2, {1}), kLongestInput);
+  if (rows.residual_norm.defined()) weights = weights.minimum(capped(rows.residual_norm, kLongestResidual));
+  if (rows.cost.defined()) {
+    // A cost comes from one draw, so a row's squared error counts only by its root, and within bounds.
+    constexpr double kLeastEmphasis = 0.5;
+    constexpr double kMostEmphasis = 6;
+    weights *= (rows.cost / rows.cost.median()).nan_to_num(1).pow(0.25).clamp(kLeastEmphasis, kMostEmphasis);
+  }
+  return weights.unsqueeze(1);
 }
 
 ProductOperand::ProductOperand(const Tensor& rows) {

@@ -7,11 +7,12 @@
 
 namespace wrapq {
 
-inline constexpr std::array<std::pair<const char*, Tensor Rows::*>, 4> kRowFields{{
+inline constexpr std::array<std::pair<const char*, Tensor Rows::*>, 5> kRowFields{{
     {"input", &Rows::input},
     {"float_input", &Rows::float_input},
     {"wanted_output", &Rows::wanted_output},
     {"residual_norm", &Rows::residual_norm},
+    {"cost", &Rows::cost},
 }};
 
 inline constexpr int64_t kMostRowsInShare = 4096;

@@ -61,8 +61,9 @@ void StandIns::choose(bool rounded) {
   }
 }
 
-Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out,
-                 bool by_rows, bool two_streams, const StepLimits& limits, at::Device device)
+Samples::Samples(Model& model, const std::vector<Batch>& fitted, size_t written,
+                 const std::vector<Batch>& held_out, bool by_rows, bool two_streams, const StepLimits& limits,
+                 at::Device device)
     : quantizers_(model.is_sequential() ? quantizers(model) : decltype(quantizers_)()),
       sequential_(model.is_sequential()),
       by_rows_(by_rows),
@@ -76,6 +77,7 @@ Samples::Samples(Model& model, const std::vector<Batch>& fitted, const std::vect
                           batches == &held_out});
     }
   }
+  for (size_t i = fitted.size() - written; i < fitted.size(); ++i) samples_[i].is_written = true;
   for (const Sample& sample : samples_) {
     sample.stream->most_rows = std::max(limits.rows / std::ssize(samples_), kFewestRowsOfSample);
     sample.stream->most_patches = std::max(limits.patches / std::ssize(samples_), kFewestRowsOfSample);
@@ -115,8 +117,13 @@ Rows Samples::rows(Sample& sample, bool held_out) {
   } else if (two_streams_) {
     result.float_input = sample.float_stream->input(index_, 0);
   }
+  for (const Layer* layer : group_->layers) {
+    if (layer->sensitivity.row_costs.empty()) continue;
+    const Tensor cost = layer->sensitivity.row_costs.at(&sample - samples_.data());
+    result.cost = result.cost.defined() ? result.cost + cost : cost;
+  }
   const int64_t count = result.input.size(0);
-  if (!splits_rows_ || count == 1) return result;
+  if (!splits_rows_ || sample.is_written || count == 1) return result;
   const Tensor marked =
       (count - 1 - at::arange(count, result.input.options().dtype(at::kLong))) % kHeldOutRowPeriod == 0;
   return select_rows(result, (marked == held_out).nonzero().flatten());
@@ -156,7 +163,8 @@ Rows Samples::held_out() {
   if (!sequential_ && !by_rows_) splits_rows_ = all_miss_group(true) || all_miss_group(false);
   std::vector<Rows> parts;
   for (Sample& sample : samples_) {
-    const Rows part = splits_rows_ || sample.is_held_out ? rows(sample, true) : Rows{};
+    const Rows part =
+        (splits_rows_ && !sample.is_written) || sample.is_held_out ? rows(sample, true) : Rows{};
     if (!part.input.defined()) continue;
     parts.push_back(
         select_rows(part, spread_indices(part.input.size(0), kHeldOutRowsOfSample, part.input.device())));

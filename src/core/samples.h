@@ -38,9 +38,10 @@ class StandIns {
 /// of those before it.
 class Samples {
  public:
-  /// With no `held_out` samples, some rows of each fitted one are held out instead.
-  Samples(Model& model, const std::vector<Batch>& fitted, const std::vector<Batch>& held_out, bool by_rows,
-          bool two_streams, const StepLimits& limits, at::Device device);
+  /// With no `held_out` samples, some rows of each fitted one are held out instead, but for the last
+  /// `written`.
+  Samples(Model& model, const std::vector<Batch>& fitted, size_t written, const std::vector<Batch>& held_out,
+          bool by_rows, bool two_streams, const StepLimits& limits, at::Device device);
 
   /// Brings the samples to the group.
   void enter(size_t index, const Group& group);
@@ -57,6 +58,7 @@ class Samples {
     /// Null without two streams.
     std::unique_ptr<Stream> float_stream;
     bool is_held_out = false;
+    bool is_written = false;
   };
   Rows rows(Sample& sample, bool held_out);
   /// Whether there are held-out samples, or fitted ones, and none of them reaches the group.

@@ -7,6 +7,7 @@
 
 #include <limits>
 
+#include "core/block_specs.h"
 #include "core/names.h"
 #include "wrapq/core/observer.h"
 
@@ -32,15 +33,11 @@ Tensor next_power_of_two(const Tensor& scale) {
 }
 
 Scaling fp8_group_scaling(const Range& range, const Spec& spec, const Tensor& tensor_scale) {
-  constexpr double kSmallestNormal = 0x1p-6;
   const Tensor whole =
       tensor_scale.defined() ? tensor_scale.to(range.high.device()) : tensor_scale_for(range, spec);
   const Tensor exact =
       divided(range.high.maximum(-range.low).to(at::kFloat), Format::named(spec.format).highest()) / whole;
-  const Tensor scale = exact.clamp(kSmallestNormal, Format::named("fp8_e4m3").highest())
-                           .to(at::kFloat8_e4m3fn)
-                           .to(at::kFloat) *
-                       whole;
+  const Tensor scale = nearest_fp8_scales(exact) * whole;
   return {scale, at::full_like(scale, 0, at::kInt)};
 }
 
@@ -118,6 +115,17 @@ Tensor storable_group_scale(const Tensor& scale) {
   return at::where(half.isfinite().logical_and(half.abs() >= kSmallestPrecise), half, scale);
 }
 
+Tensor nearest_fp8_scales(const Tensor& scales) {
+  constexpr double kSmallestNormal = 0x1p-6;
+  const Tensor sizes = scales.abs().clamp(kSmallestNormal, Format::named("fp8_e4m3").highest());
+  const Tensor rounded = sizes.to(at::kFloat8_e4m3fn).to(at::kFloat);
+  return at::where(scales < 0, -rounded, rounded);
+}
+
+Tensor power_for_fp8(const Tensor& scales) {
+  return next_power_of_two(divided(scales.abs().max(), Format::named("fp8_e4m3").highest()));
+}
+
 Tensor tensor_scale_for(const Range& range, const Spec& spec) {
   // The smallest scale of a group must still be a normal float.
   constexpr double kLeast = 0x1p-100;
@@ -125,7 +133,8 @@ Tensor tensor_scale_for(const Range& range, const Spec& spec) {
   const Tensor scale =
       divided(peak, Format::named(spec.format).highest() * Format::named("fp8_e4m3").highest());
   const Tensor usable = scale.masked_fill(scale <= 0, 1).clamp_min(kLeast);
-  return spec.power_of_two ? next_power_of_two(usable) : usable;
+  // A power of two can be found again from the groups' scales, whichever of them steps have changed.
+  return spec.power_of_two || Format::named(spec.format).is_integer() ? next_power_of_two(usable) : usable;
 }
 
 Scaling scaling_for(const Range& range, const Spec& spec) {

@@ -28,7 +28,8 @@ Tensor offset_to_codes(const Layer& layer) {
 }
 
 bool has_free_scale(const Quantizer& quantizer) {
-  return quantizer.scale().defined() && !quantizer.spec().power_of_two && !quantizer.spec().float16_scale;
+  const Spec& spec = quantizer.spec();
+  return quantizer.scale().defined() && !spec.power_of_two && !spec.float16_scale && !spec.fp8_scale;
 }
 
 }  // namespace

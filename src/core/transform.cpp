@@ -1,7 +1,6 @@
 #include "wrapq/core/transform.h"
 
 #include <ATen/TensorOperators.h>
-#include <c10/core/GradMode.h>
 
 #include "core/devices.h"
 #include "wrapq/core/error.h"
@@ -15,8 +14,8 @@ Tensor mix_channels(const Tensor& x, const Tensor& matrix, int64_t stride) {
   const int64_t size = matrix.size(0);
   if (stride > 1) return matrix.t().matmul(x.unflatten(-1, {size, stride})).flatten(-2);
   const Tensor blocks = x.unflatten(-1, {x.size(-1) / size, size});
-  const bool is_plain = Tap::current() != nullptr || (x.requires_grad() && c10::GradMode::is_enabled());
-  return (is_plain ? blocks.matmul(matrix) : fast_linear(blocks, matrix.t().contiguous())).flatten(-2);
+  return (Tap::current() != nullptr ? blocks.matmul(matrix) : fast_linear(blocks, matrix.t().contiguous()))
+      .flatten(-2);
 }
 
 Tensor times_inputs(const Tensor& weight, const Tensor& factor) {

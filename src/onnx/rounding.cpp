@@ -82,10 +82,9 @@ Name gatherable(Graph& graph, const Name& constant) {
   return constant;
 }
 
-/// One input of a weight's DQ, in the given form.
-Name in_form(Graph& graph, const Name& constant, const WeightForm& form) {
+/// One input of a weight's DQ, in the given form. `x` is `constant`, or made from it.
+Name in_form(Graph& graph, Name x, const Name& constant, const WeightForm& form) {
   const Constant& stored = graph.constants.at(constant);
-  Name x = constant;
   if (form.transposed && stored.dims.size() == 2) x = graph.add("Transpose", {x}, {{"perm", Ints{1, 0}}});
   const bool widens = is_nibble(stored.type) && (form.widened || form.copy > 0);
   if (widens) x = graph.cast(x, TensorProto::INT8);
@@ -117,6 +116,15 @@ Name row_parameter(Graph& graph, const Name& constant, const ScaleLayout& layout
       graph.constant(fmt::format("groups({},{})", width, layout.block),
                      at::arange(width, at::kLong).floor_divide(layout.block), TensorProto::INT64);
   return graph.add("Gather", {rows, groups}, {{"axis", -1}});
+}
+
+/// Stores the scales as E4M3 numbers, if that is exact, and returns the power of two to multiply them by.
+Name store_fp8_scales(Graph& graph, const Quantizer& quantizer, StoredWeight& stored) {
+  const Tensor power = power_for_fp8(quantizer.scale());
+  const Tensor numbers = quantizer.scale() / power;
+  if (!numbers.to(at::kFloat8_e4m3fn).to(at::kFloat).equal(numbers)) return {};
+  stored.scale = graph.constant(quantizer.name() + ".fp8_scale", numbers, TensorProto::FLOAT8E4M3FN);
+  return graph.constant(quantizer.name() + ".tensor_scale", power, TensorProto::FLOAT);
 }
 
 }  // namespace
@@ -165,6 +173,7 @@ void check_form(const Site& site, const Target& target) {
   if (target.has_few_forms && site.role == Role::weight && spec.format == "int4" && spec.group_size != 64 &&
       spec.group_size != 128)
     refuse(target.name + " takes int4 only in groups of 64 or 128");
+  if (target.has_few_forms && spec.fp8_scale) refuse(target.name + " has FP8 scales only for NVFP4");
   if (site.is_constant()) return;
   const auto granularity = spec.granularity.value_or(Granularity::tensor);
   if (spec.dynamic && (spec.format != "uint8" || granularity != Granularity::tensor || spec.is_symmetric() ||
@@ -211,13 +220,20 @@ Name round_activation(Graph& graph, const Name& x, const Quantizer& quantizer, c
 Name dequantized_weight(Graph& graph, const Quantizer& quantizer, const Ints& shape, WeightForm form) {
   if (is_block_format(quantizer.spec())) return weight_in_blocks(graph, quantizer);
   auto stored = store_weight(graph, quantizer, shape);
+  const Name tensor_scale = quantizer.spec().fp8_scale ? store_fp8_scales(graph, quantizer, stored) : Name();
   std::vector inputs{stored.codes, stored.scale};
   if (!stored.zero_point.empty()) inputs.push_back(stored.zero_point);
+  // The runtime slices no FP8 tensor.
+  if (!tensor_scale.empty())
+    inputs[1] = graph.add("Mul", {tensor_scale, graph.cast(stored.scale, TensorProto::FLOAT)});
   WeightForm codes_form = form;
   if (form.local && format_of(quantizer).is_integer()) codes_form.copy += 1;
-  for (auto& input : inputs) input = in_form(graph, input, input == stored.codes ? codes_form : form);
+  inputs[0] = in_form(graph, stored.codes, stored.codes, codes_form);
+  inputs[1] = in_form(graph, inputs[1], stored.scale, form);
+  if (inputs.size() > 2) inputs[2] = in_form(graph, stored.zero_point, stored.zero_point, form);
   if (form.transposed && stored.layout.axis) stored.layout.axis = 1 - *stored.layout.axis;
-  if (!quantizer.spec().float16_scale) inputs[1] = as_float(graph, inputs[1], stored.scale);
+  if (!quantizer.spec().float16_scale && tensor_scale.empty())
+    inputs[1] = as_float(graph, inputs[1], stored.scale);
   return graph.widen(graph.add("DequantizeLinear", inputs, stored.layout.attributes()),
                      scale_type(quantizer));
 }

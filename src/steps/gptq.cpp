@@ -12,6 +12,7 @@
 
 #include <set>
 
+#include "core/block_specs.h"
 #include "core/ops/launch.h"
 #include "steps/choice.h"
 #include "wrapq/core/error.h"
@@ -29,6 +30,8 @@ constexpr double kLeastDamping = 0.01;
 constexpr double kReaderCaution = 4;
 constexpr double kWriterCaution = 6;
 constexpr int64_t kScalesTried = 24;
+/// E4M3 has about five numbers in the range that is searched.
+constexpr int64_t kFp8ScalesTried = 8;
 
 /// The damped Hessian in the order of rounding, as (I + feedback) diag(costs) (I + feedback)'.
 struct Factorization {
@@ -94,38 +97,47 @@ Tensor solve_with_factor(const Tensor& lower, Tensor right) {
   return at::linalg_solve_triangular_out(right, lower.t(), right, /*upper=*/true);
 }
 
+Factorization factorize(const Tensor& hessian, const Tensor& order, double doubt, const std::string& name) {
+  const Tensor factor = damped_cholesky(hessian, order.flip(0), kLeastDamping + doubt, name);
+  return {.order = order, .reversed_factor = factor, .pivots = factor.diagonal().flip(0)};
+}
+
 Factorization factorize(const Moments& moments, int64_t group_size, bool writes_residual,
                         const std::string& name) {
-  Factorization result{.order = rounding_order(moments.hessian.diagonal(), group_size)};
-  const Tensor reversed = result.order.flip(0);
+  const Tensor order = rounding_order(moments.hessian.diagonal(), group_size);
   // The fewer rows there are for each column, the less they are to be believed.
-  const double doubt = static_cast<double>(reversed.numel()) / moments.rows;
+  const double doubt = static_cast<double>(order.numel()) / moments.rows;
+  Tensor shift;
   if (moments.pull.defined()) {
+    const Tensor reversed = order.flip(0);
     const double caution = writes_residual ? kWriterCaution : kReaderCaution;
     const Tensor cautious = damped_cholesky(moments.hessian, reversed, kLeastDamping + caution * doubt, name);
-    result.shift = solve_with_factor(cautious, moments.pull.index_select(0, reversed)).flip(0);
+    shift = solve_with_factor(cautious, moments.pull.index_select(0, reversed)).flip(0);
   }
-  result.reversed_factor = damped_cholesky(moments.hessian, reversed, kLeastDamping + doubt, name);
-  result.pivots = result.reversed_factor.diagonal().flip(0);
+  Factorization result = factorize(moments.hessian, order, doubt, name);
+  result.shift = shift;
   return result;
 }
 
 /// The scales to try on a block, [candidates, out]. They map its largest value to about the end of the
-/// format.
-Tensor candidate_scales(const Tensor& block, const Spec& spec, const Target& target) {
+/// format. Under `fp8_scale` they are E4M3 numbers times `tensor_scale`.
+Tensor candidate_scales(const Tensor& block, const Spec& spec, const Target& target,
+                        const Tensor& tensor_scale) {
   const Format format = Format::named(spec.format);
   const Range range = min_max(block, Granularity::channel, 1);
   const Tensor peak = range.high.maximum(-range.low);
 
-  const Tensor shrink =
-      at::linspace(1.1, format.bits <= 4 ? 0.7 : 0.95, kScalesTried, peak.options()).unsqueeze(1);
+  const Tensor shrink = at::linspace(1.1, format.bits <= 4 ? 0.7 : 0.95,
+                                     spec.fp8_scale ? kFp8ScalesTried : kScalesTried, peak.options())
+                            .unsqueeze(1);
   Tensor scales =
       peak.masked_fill(peak == 0, 1).clamp_min(1e-30) * shrink / std::max(format.highest(), -format.lowest());
   // Integers reach one step further below zero than above. A negative scale gives that step to a positive
   // peak.
   if (format.is_integer() && target.negative_scales)
     scales = scales * (range.high > -range.low).to(at::kFloat).mul_(-2).add_(1);
-  return storable_group_scale(scales);
+  return spec.fp8_scale ? nearest_fp8_scales(scales / tensor_scale) * tensor_scale
+                        : storable_group_scale(scales);
 }
 
 /// Rounds one block, [columns, out], trying each row of `scales`. Returns the values and the scales it chose.
@@ -157,7 +169,12 @@ Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& la
   const Spec& spec = layer.weight_site.quantizer->spec();
   const bool is_grouped = spec.granularity == Granularity::group;
   const bool searches = is_grouped && spec.is_symmetric() && !spec.format.starts_with("uint") &&
-                        !spec.power_of_two && !spec.fp8_scale;
+                        !spec.power_of_two && !is_block_format(spec);
+  // Twice the plain one, since passing errors on can raise the weight's peak.
+  const Tensor tensor_scale =
+      searches && spec.fp8_scale
+          ? tensor_scale_for(layer.weight_site.quantizer->range(), spec).to(wanted.device()) * 2
+          : Tensor();
   const int64_t size = is_grouped ? spec.group_size : wanted.is_cpu() ? kUngroupedBlock : kUngroupedGpuBlock;
   const int64_t outputs = wanted.size(1);
   const Tensor order = factors.order.cpu();
@@ -173,8 +190,9 @@ Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& la
     const auto of_block = [&](const Tensor& all) {
       return (all.dim() == 2 ? all.select(1, group) : all).expand({1, outputs});
     };
-    const Scaling tried{searches ? candidate_scales(start, spec, *layer.target) : of_block(scaling.scale),
-                        of_block(scaling.zero_point)};
+    const Scaling tried{
+        searches ? candidate_scales(start, spec, *layer.target, tensor_scale) : of_block(scaling.scale),
+        of_block(scaling.zero_point)};
     const auto [rounded, chosen] = sweep_block(start, own, rows.slice(1, first, end),
                                                factors.pivots.slice(0, first, end).square(), tried, spec);
     values.slice(0, first, end).copy_(rounded);
@@ -182,6 +200,40 @@ Tensor solve(const Tensor& wanted, const Factorization& factors, const Layer& la
     if (searches) scaling.scale.select(1, group).copy_(chosen);
   }
   return errors.index_copy_(0, factors.order, values).t().contiguous();
+}
+
+/// As `solve`, a few outputs at a time. Each passes its error on to the later ones, where the layer's
+/// curvature says that the model will not notice (Tseng et al., 2025).
+Tensor solve_across_outputs(const Tensor& wanted, const Factorization& factors, const Layer& layer,
+                            Scaling& scaling) {
+  constexpr int64_t kTurns = 16;
+  constexpr int64_t kFewestInTurn = 8;
+  const Tensor values = wanted.new_empty({wanted.size(1), wanted.size(0)});
+  const bool by_output = scaling.scale.dim() > 0;
+  int64_t offset = 0;
+  for (const Tensor& block : layer.sensitivity.curvature) {
+    const Factorization outputs = factorize(block, rounding_order(block.diagonal(), 0), 0, layer.name);
+    const Tensor order = outputs.order + offset;
+    const Tensor errors = wanted.t().index_select(0, order);
+    const int64_t size = std::max(order.numel() / kTurns, kFewestInTurn);
+    for (int64_t first = 0; first < order.numel(); first += size) {
+      const int64_t end = std::min(first + size, order.numel());
+      const Tensor rows = outputs.feedback(first, end);
+      const Tensor shares =
+          at::linalg_solve_triangular(rows.slice(1, first, end), rows.slice(1, 0, first), /*upper=*/false);
+      const Tensor own = errors.slice(0, first, end);
+      const Tensor chosen = order.slice(0, first, end);
+      const auto part_of = [&](const Tensor& all) { return by_output ? all.index_select(0, chosen) : all; };
+      Scaling part{part_of(scaling.scale), part_of(scaling.zero_point)};
+      const Tensor rounded =
+          solve(own.addmm(shares, errors.slice(0, 0, first)).t().contiguous(), factors, layer, part);
+      values.index_copy_(0, chosen, rounded);
+      own.sub_(rounded.index_select(1, factors.order));
+      if (by_output) scaling.scale.index_copy_(0, chosen, part.scale);
+    }
+    offset += block.size(0);
+  }
+  return values;
 }
 
 class Gptq : public Step {
@@ -227,7 +279,8 @@ class Gptq : public Step {
     layer.observe_weight(weight);
     const Scaling plain = scaling_for(quantizer.range(), quantizer.spec());
     Scaling searched{plain.scale.clone(), plain.zero_point};
-    const Tensor values = solve(std::exchange(wanted, {}), factors, layer, searched);
+    const auto solver = layer.sensitivity.curvature.empty() ? solve : solve_across_outputs;
+    const Tensor values = solver(std::exchange(wanted, {}), factors, layer, searched);
     const double before = fit.error(layer, fake_quantize(weight, quantizer.spec(), plain));
     const double after = fit.error(layer, values);
     const bool applied = after < before;

@@ -152,3 +152,12 @@ def test_the_command_over_nccl(checkpoint: Path, tmp_path: Path) -> None:
     command = ["wrapq", "quantize", os.fspath(checkpoint), "-o", os.fspath(tmp_path / "model.onnx"), "--json"]
     result = json.loads(subprocess.check_output([*launch, *command], text=True))
     assert result["bytes"] == (tmp_path / "model.onnx").stat().st_size
+
+
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_the_thorough_preset(llama: Any, home: str, sqnr: Sqnr) -> None:
+    model, recipe = harden(llama), wrapq.Recipe("w4a16_thorough", written_samples=8)
+    expected = quality(model, wrapq.quantize(model, recipe, [texts(16)], device="cpu"), sqnr)
+    q = wrapq.quantize(model.to(home), recipe, [texts(16).to(home)], device="cuda")
+    assert "weigh" in applied(q)
+    assert quality(model, q, sqnr) > expected - 2

@@ -8,6 +8,7 @@ import torch
 from graphs import mlp, saved
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx_files import assert_same, export
 from torch import nn
 from torchao.prototype.mx_formats.mx_tensor import MXTensor, ScaleCalculationMode
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
@@ -113,3 +114,52 @@ def test_what_cannot_ship_is_refused_before_calibration(tmp_path):
         wrapq.check_exportable(wrapq.prepare(layer(), "mxfp4"))
     with pytest.raises(wrapq.Error, match="has 40 inputs, and TensorRT needs whole groups of 16"):
         wrapq.check_exportable(wrapq.prepare(layer(40), "nvfp4"))
+
+
+FP8_SCALED = wrapq.Spec("int4", group_size=32, fp8_scale=True)
+
+
+@pytest.mark.parametrize("steps", [[], ["gptq"]], ids=str)
+@pytest.mark.parametrize("size", [1, 1e-4, 1e3])
+@pytest.mark.parametrize("width", [128, 72])
+def test_int4_with_fp8_scales_ships_as_simulated(steps, size, width, tmp_path):
+    model, x = layer(width), spread(256, width)
+    model[0].weight.data *= size
+    model[0].weight.data[3] = 0
+    model[0].weight.data[4] *= 1e-9
+    q = wrapq.quantize(model, wrapq.Recipe("w4a16", weights=FP8_SCALED, steps=steps), [x])
+    file = export(q, tmp_path, example=x, exporter="trace")
+    (name,) = (value.name for value in file.model.graph.input)
+    assert_same(q(x).detach(), *file(**{name: x}).values())
+    assert file.kernels()["MatMulNBits"] == 1
+    matrices = {tensor.data_type for tensor in file.initializers().values() if len(tensor.dims) == 2}
+    assert matrices == {onnx.TensorProto.INT4, onnx.TensorProto.FLOAT8E4M3FN}
+
+
+def test_fp8_scales_beat_float16_ones_of_the_same_size(sqnr):
+    model, x = layer(), spread(2048, 128)
+    halves, bytes_ = (
+        wrapq.quantize(model, wrapq.Recipe("w4a16", weights=spec, steps=["gptq"]), [x])
+        for spec in (wrapq.Spec("int4", group_size=64), FP8_SCALED)
+    )
+    assert sqnr(model(x), bytes_(x)) > sqnr(model(x), halves(x)) + 0.5
+
+
+@pytest.mark.parametrize("float16", [False, True])
+def test_fp8_scales_in_a_file_are_recovered(float16, tmp_path, sqnr):
+    source, data = saved(mlp(), tmp_path), [{"x": spread(16, 64)}]
+    q = wrapq.quantize(source, wrapq.Recipe("w4a16_thorough", float16=float16), data)
+    file = export(q, tmp_path)
+    assert sqnr(wrapq.OnnxModel(source)(**data[0])["y"], file(**data[0])["y"]) > 12
+    del file.model.metadata_props[:]
+    onnx.save(file.model, file.path)
+    weights = wrapq.recover_recipe(file.path).recipe.weights
+    assert (weights.format, weights.group_size, weights.fp8_scale) == ("int4", 32, True)
+
+
+@pytest.mark.parametrize(
+    "recipe", [wrapq.Recipe("nvfp4", steps=[]), wrapq.Recipe("w4a16_thorough", steps=[])]
+)
+def test_training_leaves_fp8_scales_on_their_grid(recipe):
+    q = wrapq.quantize(layer(), recipe, [spread(16, 128)])
+    assert not list(wrapq.begin_training(q))

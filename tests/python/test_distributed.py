@@ -14,6 +14,7 @@ IDS = torch.randint(4, 124, (40, 32), generator=torch.Generator().manual_seed(0)
 TEXT, PROBE = list(IDS[:8].split(1)), IDS[8:]
 ROWS = list(torch.randn(6, 40, 64, generator=torch.Generator().manual_seed(1)) * torch.logspace(-1, 1, 64))
 HISTOGRAM = wrapq.Spec("uint8", observer="percentile")
+THOROUGH = wrapq.Recipe("w4a16_thorough", written_samples=4)
 # Each job's recipe, and the data of each rank. One process is given both shares, or the one that they have in common.
 JOBS = {
     "minmax": (wrapq.Recipe("npu", steps=[]), TEXT, TEXT),
@@ -27,6 +28,8 @@ JOBS = {
     "one batch with steps": (wrapq.Recipe("w4a8"), TEXT[:1], TEXT[:1]),
     "own shares with steps": (wrapq.Recipe("w4a8"), TEXT[:3], TEXT[3:]),
     "empty share with steps": (wrapq.Recipe("w4a8"), TEXT, []),
+    "thorough": (THOROUGH, TEXT, TEXT),
+    "thorough, empty share": (THOROUGH, TEXT, []),
     "module with steps": (wrapq.Recipe("w4a8"), ROWS, ROWS),
 }
 

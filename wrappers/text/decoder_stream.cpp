@@ -1,5 +1,5 @@
 // A text model as steps see it: four groups a layer, which a stream passes one at a time.
-#include "wrapq/wrappers/text/text_model.h"
+#include "wrappers/text/calibrating.h"
 
 namespace wrapq {
 namespace {
@@ -13,14 +13,7 @@ Stage stage_of(size_t group) { return static_cast<Stage>(group % kStages); }
 class DecoderStream : public Stream {
  public:
   DecoderStream(QuantTextModelImpl& model, const TextInputs& inputs, at::Device device)
-      : model_(model), text_(model.begin(inputs)) {
-    // Steps measure small errors, which half types would drown.
-    for (Tensor* tensor : {&text_.hidden, &text_.rope.cos, &text_.rope.sin})
-      *tensor = tensor->to(device, at::kFloat);
-    for (Tensor* tensor : {&text_.inputs.attention_mask, &text_.inputs.position_ids}) {
-      if (tensor->defined()) *tensor = tensor->to(device);
-    }
-  }
+      : model_(model), text_(begin_in_float(model, inputs, device)) {}
 
   Tensor input(size_t group, int64_t budget) override {
     const Tensor x = kept_.defined() ? kept_ : compute_input(group);
@@ -99,6 +92,16 @@ Group writer_after(Layer* source, Layer* writer, int64_t repeats, int64_t width)
 }
 
 }  // namespace
+
+TextStream begin_in_float(QuantTextModelImpl& model, const TextInputs& inputs, at::Device device) {
+  TextStream text = model.begin(inputs);
+  for (Tensor* tensor : {&text.hidden, &text.rope.cos, &text.rope.sin})
+    *tensor = tensor->to(device, at::kFloat);
+  for (Tensor* tensor : {&text.inputs.attention_mask, &text.inputs.position_ids}) {
+    if (tensor->defined()) *tensor = tensor->to(device);
+  }
+  return text;
+}
 
 std::vector<Group> DecoderModel::groups() {
   const TextConfig& config = model_->config();

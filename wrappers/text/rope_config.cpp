@@ -39,7 +39,7 @@ double positive_rope_number(const ConfigSection& rope, const std::string& key) {
 }
 
 /// The section that decides `key`: `first` if it has a value for it.
-const ConfigSection& deciding_section(const std::string& key, const ConfigSection& first,
+const ConfigSection& deciding_section(const char* key, const ConfigSection& first,
                                       const ConfigSection& second) {
   return first.value(key).is_null() ? second : first;
 }
@@ -92,7 +92,7 @@ RopeConfig read_rope_config(const ConfigSection& model, const RopeDefaults& defa
   config.kind = rope_kind(rope);
   refuse_unknown_rope_keys(rope, config.kind, defaults.multimodal);
 
-  const std::string partial = "partial_rotary_factor";
+  const char* partial = "partial_rotary_factor";
   if (const auto& section = deciding_section(partial, rope, model);
       section.number(partial).value_or(1) != 1) {
     section.refuse(partial, "wrapq rotates whole heads only");
@@ -102,7 +102,7 @@ RopeConfig read_rope_config(const ConfigSection& model, const RopeDefaults& defa
   if (config.theta <= 1) base.refuse("rope_theta", "it must be above 1");
 
   if (config.kind == llama3 || config.kind == yarn) {
-    const std::string key = "original_max_position_embeddings";
+    const char* key = "original_max_position_embeddings";
     config.original_length = deciding_section(key, model, rope)
                                  .integer(key, 1, ConfigSection::kMaxLength)
                                  .value_or(defaults.max_positions);

@@ -37,6 +37,8 @@ struct Rows {
   Tensor wanted_output;
   /// For a writer, the norm of the stream after it, [rows].
   Tensor residual_norm;
+  /// Where the layers' sensitivity is known, what an error in each row costs, [rows].
+  Tensor cost;
 };
 
 /// Calls its argument with each share of the rows.
@@ -101,7 +103,8 @@ class WRAPQ_API GroupFit {
   const Moments& moments();
   /// The layer's weight as it is rounded now: plainly, unless a step has done better.
   Tensor rounded(Layer& layer);
-  /// The error with `values` for the layer's weight, and `offset`, if given, added to its output.
+  /// The error with `values` for the layer's weight, and `offset`, if given, added to its output. It is
+  /// measured by the layer's curvature, if that is known.
   double error(const Layer& layer, const Tensor& values, const Tensor& offset = {});
   /// Makes `values`, which lie on the grid of `scaling`, the layer's rounded weight.
   void set_rounded(Layer& layer, const Tensor& values, const Scaling& scaling);

@@ -103,6 +103,16 @@ class WRAPQ_API Layer {
   /// While calibration works on a Linear, what it computes with.
   std::optional<StandIn> stand_in;
 
+  /// How much the model's predictions depend on a Linear's output. Empty unless a step has measured it.
+  struct Sensitivity {
+    /// The curvature of the loss, as square blocks along the diagonal of [out, out].
+    std::vector<Tensor> curvature;
+    /// What plain rounding would cost at each row of each sample: the fitted ones, then those held out.
+    std::vector<Tensor> row_costs;
+  };
+  /// Kept only until its group is fitted.
+  Sensitivity sensitivity;
+
   /// Whether neighbouring codes must sum to at most 128.
   bool bounds_codes() const;
   /// Takes the model's weight as it is now for the one that the codes stand for.

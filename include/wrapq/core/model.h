@@ -84,6 +84,9 @@ struct StepLimits {
   int64_t bytes = int64_t{256} << 20;
 };
 
+/// Told the gradient at a Linear's output, as [rows, out], for the sample of this index.
+using GradientSink = std::function<void(size_t sample, Layer& layer, const Tensor& gradient)>;
+
 /// What algorithms need of a model, whichever framework runs it.
 class WRAPQ_API Model {
  public:
@@ -105,6 +108,11 @@ class WRAPQ_API Model {
   virtual void observe(const Batch& batch) { run(batch); }
   /// Calibration data of the model's own making; empty if it cannot make any.
   virtual std::vector<Batch> sample_data(const Progress& /*progress*/) { return {}; }
+  /// The same, but `count` samples that each go on from a piece of `samples`.
+  virtual std::vector<Batch> continuations(const std::vector<Batch>& /*samples*/, int64_t /*count*/,
+                                           const Progress& /*progress*/) {
+    return {};
+  }
 
   /// Its groups in the order in which they run. By default, those of `layers()` that share no codes.
   virtual std::vector<Group> groups();
@@ -119,6 +127,12 @@ class WRAPQ_API Model {
   virtual Batch shortened(const Batch& sample) { return sample; }
   /// For data like `sample`. By default a sequential model has none, and any other runs it to find out.
   virtual StepLimits step_limits(const Batch& sample);
+  /// Runs `samples` backward through the float model, from a loss whose gradient has the covariance of its
+  /// curvature. The layer has its stand-in while `sink` is told of it. Returns false if the model cannot.
+  virtual bool send_gradients(const std::vector<Batch>& /*samples*/, at::Device /*device*/,
+                              const GradientSink& /*sink*/, const Progress& /*progress*/) {
+    return false;
+  }
   virtual std::optional<ResidualStream> residual_stream() { return {}; }
   virtual std::vector<ChannelSpace> channel_spaces() { return {}; }
   /// Whether it stops applying a batch norm once a layer names that as folded.

@@ -44,6 +44,8 @@ struct WRAPQ_API Recipe {
   std::vector<std::string> steps;
   /// Steps learn from at most this many samples, the first. All samples set the ranges.
   int64_t step_samples = 256;
+  /// A language model writes this many more for the steps, each going on from a piece of the data.
+  int64_t written_samples = 0;
   /// The steps run if `calibrate` is given data, and the model can be converted without.
   bool optional_steps = false;
   /// Export stores all other weights in float16, and computes in it wherever that is safe.

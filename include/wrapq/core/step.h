@@ -25,6 +25,8 @@ struct WRAPQ_API ModelFit {
   std::vector<Batch> held_out;
   /// The float outputs for `held_out`, once known. No step changes them.
   std::vector<Tensor> expected;
+  /// Where steps compute.
+  at::Device device = at::kCPU;
 };
 
 /// An algorithm that changes how a model is rounded, and leaves its float function as it was.
@@ -38,6 +40,8 @@ class WRAPQ_API Step {
   virtual Phase phase() const { return Phase::correction; }
   /// Before any group.
   virtual void begin(ModelFit& /*fit*/) {}
+  /// After every step's `begin`, which a resumed run skips. It runs this again, so this changes nothing.
+  virtual void survey(ModelFit& /*fit*/, const Progress& /*progress*/) {}
   /// For each group, in the order in which the model runs them.
   virtual void on_group(GroupFit& /*fit*/) {}
   /// After all groups, and before ranges are set. A resumed run skips finished groups, so a step keeps what

@@ -4,6 +4,10 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from datetime import timedelta
+
+# A rank with no share waits for a whole stage, which takes far longer than a step of training.
+_LONGEST_WAIT = timedelta(hours=12)
 
 
 def _is_launched() -> bool:
@@ -30,7 +34,7 @@ def joined_ranks() -> Iterator[None]:
     has_own_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     if has_own_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if has_own_gpu else "gloo")
+    dist.init_process_group("nccl" if has_own_gpu else "gloo", timeout=_LONGEST_WAIT)
     try:
         yield
     finally:

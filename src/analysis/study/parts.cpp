@@ -32,7 +32,9 @@ std::vector<Branch> children_of(const Branch& branch) {
 
 int64_t stored_bytes(const Quantizer& quantizer) {
   const Spec& spec = quantizer.spec();
-  const int64_t of_scale = is_block_format(spec) ? 1 : spec.granularity == Granularity::group ? 2 : 4;
+  const int64_t of_scale = is_block_format(spec) || spec.fp8_scale  ? 1
+                           : spec.granularity == Granularity::group ? 2
+                                                                    : 4;
   return static_cast<int64_t>(quantizer.packed_codes().nbytes()) + of_scale * quantizer.scale().numel();
 }
 

@@ -59,7 +59,8 @@ class SpecReader {
                 .symmetric = traits.symmetric,
                 .dynamic = rounding->dynamic,
                 .power_of_two = traits.power_of_two,
-                .float16_scale = rounding->float16_scale};
+                .float16_scale = rounding->float16_scale,
+                .fp8_scale = rounding->fp8_scale};
   }
 
  private:

@@ -146,6 +146,14 @@ class Stripping {
     return found ? &graph_.constants.at(found->root) : nullptr;
   }
 
+  /// Whether the scales are one number times stored E4M3 numbers.
+  bool is_made_from_fp8(const Name& scale) const {
+    const Node* node = index_.producer(scale);
+    while (is_op(node, {"Transpose", "Slice", "Cast"})) node = index_.producer(input_of(*node, 0));
+    const Constant* numbers = is_op(node, {"Mul"}) ? constant_at(*node, 1) : nullptr;
+    return numbers != nullptr && numbers->type == TensorProto::FLOAT8E4M3FN;
+  }
+
   Rounding described(const Node& node, const Name& value, const Operand& operand) const {
     Rounding rounding{.value = value, .group_size = int_attribute(node, "block_size", 0)};
     int64_t scales = 1;
@@ -162,6 +170,7 @@ class Stripping {
           scale->type == TensorProto::FLOAT16 && !index_.producer(node.input(operand.scale));
       scales = rounding.scale.numel();
     }
+    rounding.fp8_scale = rounding.group_size > 0 && is_made_from_fp8(input_of(node, operand.scale));
     if (scales > 1) rounding.granularity = Granularity::channel;
     if (rounding.group_size > 0) rounding.granularity = Granularity::group;
     return rounding;

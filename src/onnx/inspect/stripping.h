@@ -22,6 +22,7 @@ struct Rounding {
   int64_t group_size = 0;
   bool dynamic = false;
   bool float16_scale = false;
+  bool fp8_scale = false;
   /// A 4-bit float that ONNX has no type for.
   bool is_nf4 = false;
   /// The most nodes that read one of its Dequantize nodes.

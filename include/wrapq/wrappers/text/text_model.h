@@ -114,11 +114,15 @@ class WRAPQ_API DecoderModel : public ModuleModel {
 
   void observe(const Batch& batch) override;
   std::vector<Batch> sample_data(const Progress& progress) override;
+  std::vector<Batch> continuations(const std::vector<Batch>& samples, int64_t count,
+                                   const Progress& progress) override;
   std::vector<Group> groups() override;
   bool is_sequential() const override { return true; }
   std::unique_ptr<Stream> open(const Batch& batch, at::Device device) override;
   std::vector<Batch> split(const Batch& batch) override;
   Batch shortened(const Batch& sample) override;
+  bool send_gradients(const std::vector<Batch>& samples, at::Device device, const GradientSink& sink,
+                      const Progress& progress) override;
   std::optional<ResidualStream> residual_stream() override;
   std::string describe() const override;
   QuantTextModelImpl& text() const { return *model_; }
