@@ -8,8 +8,8 @@
 #include "core/fitting.h"
 #include "core/holding_out.h"
 #include "core/ops/launch.h"
-#include "core/samples.h"
 #include "core/stages.h"
+#include "core/stand_ins.h"
 #include "core/state.h"
 
 namespace wrapq {

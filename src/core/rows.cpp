@@ -110,16 +110,18 @@ Rows gather_rows(const Rows& own, Peers& peers, at::Device device) {
   return join_rows(parts);
 }
 
+Tensor capping_factors(const Tensor& norms, double most) {
+  const Tensor typical = norms.masked_fill(norms == 0, NAN).nanmedian();
+  return (typical * most / norms).nan_to_num(1).clamp_max(1);
+}
+
 Tensor row_weights(const Rows& rows) {
   // In typical rows' lengths. A longer row counts as if it were this long.
   constexpr double kLongestInput = 4;
   constexpr double kLongestResidual = 1.5;
-  const auto capped = [](const Tensor& norms, double most) {
-    const Tensor typical = norms.masked_fill(norms == 0, NAN).nanmedian();
-    return (typical * most / norms).nan_to_num(1).clamp_max(1);
-  };
-  Tensor weights = capped(at::linalg_vector_norm(rows.input, 2, {1}), kLongestInput);
-  if (rows.residual_norm.defined()) weights = weights.minimum(capped(rows.residual_norm, kLongestResidual));
+  Tensor weights = capping_factors(at::linalg_vector_norm(rows.input, 2, {1}), kLongestInput);
+  if (rows.residual_norm.defined())
+    weights = weights.minimum(capping_factors(rows.residual_norm, kLongestResidual));
   if (rows.cost.defined()) {
     // A cost comes from one draw, so a row's squared error counts only by its root, and within bounds.
     constexpr double kLeastEmphasis = 0.5;

@@ -29,6 +29,8 @@ Tensor input_rows(const Layer& layer, const Tensor& input, int64_t most);
 /// Every process's rows.
 Rows gather_rows(const Rows& own, Peers& peers, at::Device device);
 
+/// What brings rows of these lengths down to `most` times the typical one. Shorter rows get 1.
+Tensor capping_factors(const Tensor& norms, double most);
 /// How much each row counts, [rows, 1]. A language model's first token can be a thousand times as large as
 /// the rest. Its error matters relative to that, and at full weight it would be all that a fit sees.
 Tensor row_weights(const Rows& rows);

@@ -34,7 +34,7 @@ std::vector<Tensor> empty_curvature(int64_t outputs, at::Device device) {
 
 void add_to_curvature(std::vector<Tensor>& blocks, const Tensor& gradient) {
   const Tensor norms = at::linalg_vector_norm(gradient, 2, {1}, /*keepdim=*/true);
-  const Tensor capped = gradient * (norms.median() * kLongestGradient / norms).nan_to_num(1).clamp_max(1);
+  const Tensor capped = gradient * capping_factors(norms, kLongestGradient);
   for (const Tensor& rows : capped.split(kMostRowsInShare)) {
     int64_t first = 0;
     for (Tensor& block : blocks) {
@@ -66,12 +66,11 @@ void finish_curvature(std::vector<Tensor>& blocks, double rows, Peers& peers) {
 class Weigh : public Step {
  public:
   void survey(ModelFit& fit, const Progress& progress) override {
+    if (!fit.model.has_gradients())
+      return fit.note({"weigh", "model", false, "it needs a known decoder with its head"});
     std::vector<Batch> samples = fit.fitted;
     if (!fit.model.preparation()->held_out_was_fitted)
       samples.insert(samples.end(), fit.held_out.begin(), fit.held_out.end());
-    // Given no samples, a model only says whether it can.
-    if (!fit.model.send_gradients({}, fit.device, {}, {}))
-      return fit.note({"weigh", "model", false, "it needs a known decoder with its head"});
 
     std::vector<Layer*> layers;
     for (const Group& group : fit.model.groups()) {

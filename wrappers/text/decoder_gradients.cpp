@@ -1,10 +1,10 @@
 // A backward pass through a text model that holds one layer's weights and activations at a time.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "core/stand_ins.h"
 #include "wrappers/text/calibrating.h"
 #include "wrapq/core/gemm.h"
 #include "wrapq/core/pipeline.h"
@@ -16,43 +16,24 @@ namespace {
 constexpr int64_t kTrailBytes = int64_t{1} << 30;
 constexpr int64_t kLogitRows = 256;
 
-/// While alive, a decoder layer runs on float32 weights that are made once.
-class FloatWeights {
- public:
-  FloatWeights(QuantDecoderLayer& layer, at::Device device) {
-    for (const auto& module : layer->modules(/*include_self=*/false)) {
-      auto* weighted = module->as<WeightedWrapper>();
-      if (weighted == nullptr) continue;
-      layers.push_back(weighted->layer());
-      const Tensor weight = layers.back()->float_weight(device).detach();
-      const Tensor bias = layers.back()->float_bias();
-      made_.push_back(
-          {weight, bias.defined() ? bias.detach().to(device) : weight.new_zeros({weight.size(0)})});
-    }
-    // Only now, since making them may be interrupted, and the destructor would not run.
-    for (size_t i = 0; i < layers.size(); ++i) layers[i]->stand_in = made_[i];
+Group weighted_layers(QuantDecoderLayer& layer) {
+  Group all;
+  for (const auto& module : layer->modules(/*include_self=*/false)) {
+    if (auto* weighted = module->as<WeightedWrapper>()) all.layers.push_back(weighted->layer());
   }
-  FloatWeights(const FloatWeights&) = delete;
-  FloatWeights& operator=(const FloatWeights&) = delete;
-  ~FloatWeights() {
-    for (Layer* layer : layers) layer->stand_in.reset();
+  return all;
+}
+
+/// Gives each row a bias of its own in the stand-ins, whose gradient is therefore the output's.
+std::vector<Tensor> give_rows_biases(const Group& group, int64_t rows) {
+  std::vector<Tensor> biases;
+  for (Layer* layer : group.layers) {
+    auto& [weight, bias] = layer->stand_in.value();
+    const Tensor shared = bias.defined() ? bias : weight.new_zeros({weight.size(0)});
+    biases.push_back(bias = shared.expand({rows, -1}).detach().requires_grad_());
   }
-
-  /// Gives each row a bias of its own, whose gradient is therefore the output's.
-  std::vector<Tensor> biases_for(int64_t rows) {
-    std::vector<Tensor> result;
-    for (size_t i = 0; i < layers.size(); ++i) {
-      result.push_back(made_[i].bias.expand({rows, -1}).detach().requires_grad_());
-      layers[i]->stand_in = {made_[i].weight, result.back()};
-    }
-    return result;
-  }
-
-  std::vector<Layer*> layers;
-
- private:
-  std::vector<Layer::StandIn> made_;
-};
+  return biases;
+}
 
 struct Trail {
   size_t sample;
@@ -84,9 +65,9 @@ Tensor final_gradient(QuantTextModelImpl& model, TextStream& text, const Tensor&
   return torch::autograd::grad({last}, {text.hidden}, {at::cat(parts).view_as(last)}).front();
 }
 
-void pass_back(QuantTextModelImpl& model, int64_t index, FloatWeights& weights, Trail& trail,
+void pass_back(QuantTextModelImpl& model, int64_t index, const Group& group, Trail& trail,
                const GradientSink& sink) {
-  std::vector<Tensor> gradients = weights.biases_for(trail.gradient.size(1));
+  std::vector<Tensor> gradients = give_rows_biases(group, trail.gradient.size(1));
   {
     const c10::AutoGradMode recording(true);
     gradients.push_back(trail.text.hidden = trail.entries.back().requires_grad_());
@@ -95,14 +76,14 @@ void pass_back(QuantTextModelImpl& model, int64_t index, FloatWeights& weights, 
     gradients = torch::autograd::grad({std::exchange(trail.text.hidden, {})}, gradients, {trail.gradient});
   }
   trail.gradient = gradients.back();
-  for (size_t i = 0; i < weights.layers.size(); ++i) sink(trail.sample, *weights.layers[i], gradients[i]);
+  for (size_t i = 0; i < group.layers.size(); ++i) sink(trail.sample, *group.layers[i], gradients[i]);
 }
 
 }  // namespace
 
-bool DecoderModel::send_gradients(const std::vector<Batch>& samples, at::Device device,
+void DecoderModel::send_gradients(const std::vector<Batch>& samples, at::Device device,
                                   const GradientSink& sink, const Progress& progress) {
-  if (!model_->lm_head || samples.empty()) return !model_->lm_head.is_empty();
+  if (!has_gradients()) fail("a text model without a head has no predictions to take gradients of.");
   const DisabledScope unobserved(quantizers(*this));
   const int64_t depth = model_->config().layers;
   const Tensor head = model_->lm_head->weight().detach().to(device, at::kFloat);
@@ -117,7 +98,8 @@ bool DecoderModel::send_gradients(const std::vector<Batch>& samples, at::Device 
       bytes += depth * static_cast<int64_t>(trails.back().text.hidden.nbytes());
     }
     for (int64_t index = 0; index < depth; ++index) {
-      const FloatWeights weights(model_->layers[index], device);
+      StandIns stand_ins;
+      stand_ins.enter(weighted_layers(model_->layers[index]), device);
       for (Trail& trail : trails) {
         trail.entries.push_back(trail.text.hidden);
         run_layer(*model_, index, trail.text);
@@ -126,14 +108,16 @@ bool DecoderModel::send_gradients(const std::vector<Batch>& samples, at::Device 
     }
     for (Trail& trail : trails) trail.gradient = final_gradient(*model_, trail.text, head, trail.sample);
     for (int64_t index = depth - 1; index >= 0; --index) {
-      FloatWeights weights(model_->layers[index], device);
+      const Group group = weighted_layers(model_->layers[index]);
+      StandIns stand_ins;
+      stand_ins.enter(group, device);
       for (Trail& trail : trails) {
-        pass_back(*model_, index, weights, trail, sink);
+        stand_ins.choose(/*rounded=*/false);
+        pass_back(*model_, index, group, trail, sink);
         count();
       }
     }
   }
-  return true;
 }
 
 }  // namespace wrapq

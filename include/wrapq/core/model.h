@@ -127,12 +127,12 @@ class WRAPQ_API Model {
   virtual Batch shortened(const Batch& sample) { return sample; }
   /// For data like `sample`. By default a sequential model has none, and any other runs it to find out.
   virtual StepLimits step_limits(const Batch& sample);
+  /// Whether `send_gradients` has any to send.
+  virtual bool has_gradients() const { return false; }
   /// Runs `samples` backward through the float model, from a loss whose gradient has the covariance of its
-  /// curvature. The layer has its stand-in while `sink` is told of it. Returns false if the model cannot.
-  virtual bool send_gradients(const std::vector<Batch>& /*samples*/, at::Device /*device*/,
-                              const GradientSink& /*sink*/, const Progress& /*progress*/) {
-    return false;
-  }
+  /// curvature. The layer has its stand-in while `sink` is told of it.
+  virtual void send_gradients(const std::vector<Batch>& /*samples*/, at::Device /*device*/,
+                              const GradientSink& /*sink*/, const Progress& /*progress*/) {}
   virtual std::optional<ResidualStream> residual_stream() { return {}; }
   virtual std::vector<ChannelSpace> channel_spaces() { return {}; }
   /// Whether it stops applying a batch norm once a layer names that as folded.

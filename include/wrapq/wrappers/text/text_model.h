@@ -121,7 +121,8 @@ class WRAPQ_API DecoderModel : public ModuleModel {
   std::unique_ptr<Stream> open(const Batch& batch, at::Device device) override;
   std::vector<Batch> split(const Batch& batch) override;
   Batch shortened(const Batch& sample) override;
-  bool send_gradients(const std::vector<Batch>& samples, at::Device device, const GradientSink& sink,
+  bool has_gradients() const override { return !model_->lm_head.is_empty(); }
+  void send_gradients(const std::vector<Batch>& samples, at::Device device, const GradientSink& sink,
                       const Progress& progress) override;
   std::optional<ResidualStream> residual_stream() override;
   std::string describe() const override;
