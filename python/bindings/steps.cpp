@@ -149,7 +149,7 @@ void bind_group_values(py::module_& module) {
       .def_readonly("mean", &ChannelStatistics::mean)
       .def_readonly("mean_square", &ChannelStatistics::mean_square);
   py::class_<Moments>(module, "Moments", "Means over the fitted rows of a group's conditioned input.")
-      .def_readonly("hessian", &Moments::hessian)
+      .def_property_readonly("hessian", &Moments::hessian)
       .def_property_readonly("pull", [](const Moments& self) { return or_none(self.pull); })
       .def_readonly("mean_input", &Moments::mean_input)
       .def_readonly("mean_miss", &Moments::mean_miss)

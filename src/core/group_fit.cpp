@@ -34,7 +34,7 @@ void merge_summary(TensorMap& total, const TensorMap& part) {
   total["low"] = total["low"].minimum(part.at("low"));
   total["high"] = total["high"].maximum(part.at("high"));
   total["extremes"] = longest_rows(at::cat({total["extremes"], part.at("extremes")}));
-  for (const char* name : {"sum", "squares", "mass"}) total[name] = total[name] + part.at(name);
+  for (const char* name : {"sum", "squares", "mass", "rows"}) total[name] = total[name] + part.at(name);
 }
 
 TensorMap summary_of(const Rows& rows) {
@@ -45,7 +45,8 @@ TensorMap summary_of(const Rows& rows) {
           {"extremes", longest_rows(rows.input)},
           {"sum", mass.mm(rows.input).flatten()},
           {"squares", mass.mm(rows.input * rows.input).flatten()},
-          {"mass", mass.sum()}};
+          {"mass", mass.sum()},
+          {"rows", mass.new_full({}, mass.numel(), at::kLong)}};
 }
 
 double energy_of(const Tensor& x) { return at::linalg_vector_norm(x).square().item<double>(); }
@@ -129,6 +130,7 @@ void GroupFit::summarize() {
   if (total.empty() || !held_out_.input.defined()) return;
   statistics_.mean = total["sum"] / total["mass"];
   statistics_.mean_square = total["squares"] / total["mass"];
+  fitted_rows_ = total["rows"].item<int64_t>();
   statistics_.low = total["low"];
   statistics_.high = total["high"];
   // All samples set the ranges, so a conditioning is judged on a range that covers the held-out rows too.
@@ -218,7 +220,32 @@ Tensor GroupFit::miss(const Rows& rows, const Tensor& conditioned) const {
 }
 
 const Moments& GroupFit::moments() {
-  if (moments_) return *moments_;
+  // A flattened image can be so wide that its Hessian fits in no memory.
+  constexpr int64_t kColumnsForEachKeptRow = 8;
+  const bool has_few_rows = fitted_rows_ * kColumnsForEachKeptRow <= weight_.size(1);
+  return moments_ ? *moments_ : moments_.emplace(has_few_rows ? moments_of_few_rows() : summed_moments());
+}
+
+Moments GroupFit::moments_of_few_rows() const {
+  std::vector<Rows> shares;
+  fitted_([&](const Rows& share) { shares.push_back(share); });
+  const Rows rows = gather_rows(join_rows(shares), peers_, weight_.device());
+  const Tensor x = apply_transform(settled_, rows.input);
+  const Tensor weights = row_weights(rows);
+  const double mass = energy_of(weights);
+  const Tensor fractions = weights.square() / mass;
+  Moments moments{.root = x * fractions.sqrt(),
+                  .mean_input = x.t().mv(fractions.flatten()),
+                  .mean_miss = bias_.new_zeros(bias_.sizes()),
+                  .rows = mass};
+  if (const Tensor missed = miss(rows, x); missed.defined()) {
+    moments.pull = x.t().mm(missed * fractions);
+    moments.mean_miss = missed.t().mv(fractions.flatten());
+  }
+  return moments;
+}
+
+Moments GroupFit::summed_moments() const {
   // The miss is linear in something narrower than itself, or already at hand: its `source`.
   const bool wants_output = held_out_.wanted_output.defined();
   const bool has_miss = wants_output || held_out_.float_input.defined();
@@ -244,15 +271,16 @@ const Moments& GroupFit::moments() {
   });
   mass = peers_.sum(mass);
   const auto mean = [&](const Tensor& sum) { return peers_.sum(sum).div_(mass); };
-  Moments moments{.hessian = mean(hessian), .mean_input = mean(sum_input), .rows = mass.item<double>()};
+  Moments moments{.products = mean(hessian), .mean_input = mean(sum_input), .rows = mass.item<double>()};
   moments.mean_miss = bias_.new_zeros(bias_.sizes());
   if (has_miss) {
     cross = mean(cross);
     sum_source = mean(sum_source);
-    moments.pull = wants_output ? cross - fast_linear(moments.hessian, weight_) : fast_linear(cross, weight_);
+    moments.pull =
+        wants_output ? cross - fast_linear(moments.products, weight_) : fast_linear(cross, weight_);
     moments.mean_miss = wants_output ? sum_source - weight_.mv(moments.mean_input) : weight_.mv(sum_source);
   }
-  return moments_.emplace(std::move(moments));
+  return moments;
 }
 
 Tensor GroupFit::rounded(Layer& layer) {

@@ -43,6 +43,45 @@ def test_as_good_as_the_textbook(bits, group_size, sqnr):
     assert ours_db > theirs_db + (0.3 if group_size else -0.3)
 
 
+def damped_gptq(weight, x, scale):
+    """int4 on given scales, with the documented damping and order. `x` has rows of one length."""
+    hessian = x.double().T @ x.double()
+    diagonal = hessian.diagonal()
+    hessian = hessian + torch.diag(diagonal + diagonal.median()) / 2 * (0.01 + x.shape[1] / len(x))
+    weight, inverse, result = weight.double().clone(), torch.linalg.inv(hessian), torch.empty_like(weight)
+    for column in diagonal.argsort(descending=True):
+        result[:, column] = (weight[:, column] / scale).round().clamp(-8, 7) * scale
+        share = inverse[column] / inverse[column, column]
+        weight -= torch.outer(weight[:, column] - result[:, column], share)
+        inverse = inverse - torch.outer(inverse[:, column], share)
+    return result
+
+
+@pytest.mark.parametrize("rows", [4, 32], ids=["kept as rows", "summed"])
+def test_few_rows_and_many_give_the_formula_s_codes(rows):
+    fitted = []
+
+    class Watch(wrapq.Step):
+        def begin(self, fit):
+            fitted.extend(batch.args[0] for batch in fit.fitted)
+
+    layer = linear(600, 24)
+    data = [nn.functional.normalize(x) for x in batches(correlated, rows=rows, width=600)]
+    ours, q = rounded_weight(layer, data, steps=[Watch, "gptq"])
+    scale = wrapq.quantizers(q)["0.weight_quantizer"].scale.flatten()
+    same = torch.isclose(ours, damped_gptq(layer.weight, torch.cat(fitted), scale)).all(1)
+    # One tie that falls otherwise in float32 changes the rest of its output.
+    assert same.sum() >= 22
+
+
+def test_a_flattened_image_needs_no_hessian(sqnr):
+    """Its Hessian would take 160 GB."""
+    layer, fresh = linear(200_000, 8), correlated(32, 200_000, 99)
+    weight, _ = rounded_weight(layer, batches(correlated, rows=4, width=200_000))
+    plain, _ = rounded_weight(layer, None, steps=[])
+    assert sqnr(fresh @ layer.weight.T, fresh @ weight.T) > sqnr(fresh @ layer.weight.T, fresh @ plain.T) + 1
+
+
 def dead_columns(seed):
     return correlated(64, seed=seed) * (torch.arange(64) % 4 == 0)
 

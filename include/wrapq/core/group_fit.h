@@ -56,7 +56,12 @@ struct ChannelStatistics {
 /// weight's. Rows far larger than the rest count for less.
 struct Moments {
   /// x'x, [in, in].
-  Tensor hessian;
+  Tensor hessian() const { return root.defined() ? root.t().mm(root) : products; }
+
+  /// The Hessian is kept as it is, or, where the rows are few, as a `root` of [rows, in] whose product with
+  /// itself it is. One of the two is undefined.
+  Tensor products;
+  Tensor root;
   /// x'm, [in, out]. Undefined where nothing before the group is rounded, so that m is zero.
   Tensor pull;
   Tensor mean_input;
@@ -112,6 +117,8 @@ class WRAPQ_API GroupFit {
  private:
   void summarize();
   Tensor miss(const Rows& rows, const Tensor& conditioned) const;
+  Moments summed_moments() const;
+  Moments moments_of_few_rows() const;
 
   Model& model_;
   Preparation& preparation_;
@@ -121,6 +128,7 @@ class WRAPQ_API GroupFit {
   Tensor weight_;
   Tensor bias_;
   ChannelStatistics statistics_;
+  int64_t fitted_rows_ = 0;
   /// The rows most likely to set the input's range, however it is conditioned.
   Tensor extremes_;
   Rows held_out_;
