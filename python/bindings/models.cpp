@@ -251,7 +251,9 @@ void bind_files(py::module_& module) {
       .def_readonly("tensors", &Safetensors::tensors)
       .def_readonly("metadata", &Safetensors::metadata);
   module.def("read_safetensors", &read_safetensors, "path"_a, Work());
-  module.def("write_safetensors", &write_safetensors, "path"_a, "contents"_a, Work());
+  module.def("write_safetensors",
+             py::overload_cast<const std::filesystem::path&, const Safetensors&>(&write_safetensors),
+             "path"_a, "contents"_a, Work());
   module.def("file_beside", &file_beside, "owner"_a, "name"_a);
   module.def(
       "read_text",

@@ -121,18 +121,37 @@ void AtomicFile::finish() {
   const bool was_open = stream_.is_open();
   if (was_open) stream_.close();
   if (!stream_) check_written(path_, last_file_error());
-  if (was_open) sync_to_disk(temporary_, path_);
+  if (!was_open) return;
+  sync_to_disk(temporary_, path_);
+  std::error_code ignored;  // Not every file system has permissions.
+  if (const auto old = fs::status(path_, ignored); fs::exists(old))
+    fs::permissions(temporary_, old.permissions(), ignored);
 }
 
 void AtomicFile::commit() {
   finish();
   std::error_code error;
-  if (const auto old = fs::status(path_, error); fs::exists(old)) {
-    fs::permissions(temporary_, old.permissions(), error);  // Not every file system has them.
-  }
   fs::rename(temporary_, path_, error);
   check_written(path_, error);
   temporary_.clear();
+}
+
+void AtomicFile::commit_with(AtomicFile& part) {
+  // Both first, so that a full disk leaves the earlier files in place.
+  finish();
+  part.finish();
+  const fs::path aside = fs::path(temporary_).replace_extension("old");
+  std::error_code error;
+  fs::rename(path_, aside, error);
+  if (error != std::errc::no_such_file_or_directory) check_written(path_, error);
+  try {
+    part.commit();
+  } catch (const Error&) {
+    fs::rename(aside, path_, error);
+    throw;
+  }
+  commit();
+  fs::remove(aside, error);
 }
 
 }  // namespace wrapq

@@ -240,15 +240,13 @@ Safetensors read_safetensors(const std::filesystem::path& path) {
   return contents;
 }
 
-void write_safetensors(const std::filesystem::path& path, const Safetensors& contents) {
+void write_safetensors(AtomicFile& file, const Safetensors& contents) {
   // The widest types go first, which aligns every tensor without padding.
   NamedTensors tensors(contents.tensors.begin(), contents.tensors.end());
   std::ranges::stable_sort(tensors, std::greater(), [](const auto& named) {
     return named.second.defined() ? named.second.itemsize() : 0;
   });
-  const auto header = header_for(tensors, contents, path.string());
-
-  AtomicFile file(path);
+  const auto header = header_for(tensors, contents, file.path().string());
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{header.size()});
   file.stream().write(length.data(), length.size()) << header;
   for (const auto& [name, tensor] : tensors) {
@@ -257,6 +255,11 @@ void write_safetensors(const std::filesystem::path& path, const Safetensors& con
     file.stream().write(static_cast<const char*>(dense.const_data_ptr()),
                         static_cast<std::streamsize>(dense.nbytes()));
   }
+}
+
+void write_safetensors(const std::filesystem::path& path, const Safetensors& contents) {
+  AtomicFile file(path);
+  write_safetensors(file, contents);
   file.commit();
 }
 

@@ -156,10 +156,7 @@ std::vector<std::filesystem::path> write_model(const Graph& graph,
     write_raw(*initializer.constant, stream);
     if (progress) progress("export", ++done, std::ssize(plan.initializers));
   }
-  // The model comes last, so that it never names data that is not there.
-  model.finish();
-  if (data) data->commit();
-  model.commit();
+  data ? model.commit_with(*data) : model.commit();
   return data ? std::vector{path, data_path} : std::vector{path};
 }
 

@@ -163,9 +163,9 @@ std::vector<fs::path> export_checkpoint(DecoderModel& model, const fs::path& fol
 
   AtomicFile description(folder / kConfigName);
   description.stream() << settings.dump(2) << '\n';
-  description.finish();
-  write_safetensors(folder / kTensorsName, {tensors, {{"format", "pt"}}});
-  description.commit();
+  AtomicFile weights(folder / kTensorsName);
+  write_safetensors(weights, {tensors, {{"format", "pt"}}});
+  description.commit_with(weights);
   return {folder / kTensorsName, folder / kConfigName};
 }
 

@@ -76,6 +76,31 @@ TEST(AtomicFile, KeepsTheOldFileWhenAWriteFails) {
   EXPECT_EQ(folder.entries(), 1);
 }
 
+TEST(AtomicFile, ReplacesAFileAndItsPart) {
+  const ScratchFolder folder;
+  fs::permissions(folder.write("model", "old"), fs::perms::owner_read);
+  AtomicFile model(folder / "model");
+  AtomicFile data(folder.write("data", "old"));
+  model.stream() << "model";
+  data.stream() << "data";
+  model.commit_with(data);
+  EXPECT_EQ(read_text(folder / "model", 9) + read_text(folder / "data", 9), "modeldata");
+  EXPECT_EQ(fs::status(folder / "model").permissions(), fs::perms::owner_read);
+  EXPECT_EQ(folder.entries(), 2);
+}
+
+TEST(AtomicFile, KeepsTheOldFileWhenItsPartCannotBeCommitted) {
+  const ScratchFolder folder;
+  {
+    AtomicFile model(folder.write("model", "old"));
+    AtomicFile data(folder / "data");
+    fs::create_directory(folder / "data");
+    EXPECT_REFUSED(model.commit_with(data), "cannot write");
+  }
+  EXPECT_EQ(read_text(folder / "model", 9), "old");
+  EXPECT_EQ(folder.entries(), 2);
+}
+
 TEST(AtomicFile, RefusesPathsThatAreNoFile) {
   const ScratchFolder folder;
   ASSERT_EQ(::mkfifo((folder / "pipe").c_str(), 0600), 0);

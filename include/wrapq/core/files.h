@@ -28,15 +28,19 @@ class WRAPQ_API AtomicFile {
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
 
+  const std::filesystem::path& path() const { return path_; }
   /// Binary and seekable.
   std::ostream& stream() { return stream_; }
-  /// Throws if any write failed, and otherwise syncs the bytes to disk. Files that belong together are all
-  /// finished before any is committed, so that a full disk cannot part them.
-  void finish();
-  /// Finishes the file, and moves it into place.
+  /// Throws if any write failed, and otherwise moves the file into place.
   void commit();
+  /// Commits `part`, which this file refers to, and then this one. The earlier file at this path leaves
+  /// first, so a kill can leave none there, but never one beside the wrong part.
+  void commit_with(AtomicFile& part);
 
  private:
+  /// Throws if any write failed, and otherwise syncs the bytes to disk.
+  void finish();
+
   std::filesystem::path path_;
   /// Empty once committed.
   std::filesystem::path temporary_;

@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "wrapq/core/files.h"
 #include "wrapq/core/observer.h"
 
 namespace wrapq {
@@ -19,5 +20,7 @@ WRAPQ_API Safetensors read_safetensors(const std::filesystem::path& path);
 
 /// Writes tensors of any strides and device. The same contents give the same bytes, whole or not at all.
 WRAPQ_API void write_safetensors(const std::filesystem::path& path, const Safetensors& contents);
+/// The same, into a file that the caller commits.
+WRAPQ_API void write_safetensors(AtomicFile& file, const Safetensors& contents);
 
 }  // namespace wrapq
