@@ -4,14 +4,19 @@ if(NOT WRAPQ_ONNX)
   message(STATUS "Without WRAPQ_ONNX, the Python package cannot export")
 endif()
 
+# A kernel on a small tensor takes less time than an unoptimized binding. An object library is linked first, so
+# its copies of pybind11's inline functions are the ones that all bindings get.
+add_library(wrapq_tensor_bindings OBJECT bindings/quantizers.cpp)
+target_link_libraries(wrapq_tensor_bindings PUBLIC wrapq Python::Module ${WRAPQ_TORCH_DIR}/lib/libtorch_python.so)
+target_compile_options(wrapq_tensor_bindings PRIVATE -O1)
+
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+list(FILTER sources EXCLUDE REGEX /quantizers[.]cpp$)
 Python_add_library(wrapq_python MODULE WITH_SOABI ${sources})
 set_target_properties(wrapq_python PROPERTIES OUTPUT_NAME _C)
-target_link_libraries(wrapq_python PRIVATE wrapq ${WRAPQ_TORCH_DIR}/lib/libtorch_python.so)
-# Bindings do no work of their own, and optimizing their templates would double the build.
+target_link_libraries(wrapq_python PRIVATE wrapq_tensor_bindings)
+# The others do no work of their own, and optimizing their templates would double the build.
 target_compile_options(wrapq_python PRIVATE -O0)
-# But a kernel on a small tensor takes less time than an unoptimized binding.
-set_source_files_properties(bindings/quantizers.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(wrapq_python PRIVATE
   <torch/csrc/utils/pybind.h> <torch/nn/module.h> <torch/nn/pimpl.h> <pybind11/functional.h>
   <pybind11/operators.h> <pybind11/stl/filesystem.h> <pybind11/typing.h>)
