@@ -116,11 +116,19 @@ def onnx_file(source: Source, name: str | None = None) -> Path:
 
 def _external_data_of(file: Path) -> set[str]:
     import onnx
-    from onnx.external_data_helper import _get_all_tensors
 
     with refusing(f"'{file}' is not an ONNX model", "Download it again."):
-        tensors = _get_all_tensors(onnx.load(file, format="protobuf", load_external_data=False))
-    return {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+        pending: list[Any] = [onnx.load(file, format="protobuf", load_external_data=False)]
+    locations: set[str] = set()
+    # Tensors can be anywhere: in subgraphs, attributes and functions.
+    while pending:
+        if isinstance(message := pending.pop(), onnx.TensorProto):
+            locations |= {entry.value for entry in message.external_data if entry.key == "location"}
+            continue
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                pending.extend([value] if hasattr(value, "ListFields") else value)
+    return locations
 
 
 def is_onnx_name(source: Source) -> bool:
