@@ -7,19 +7,20 @@ import argparse
 import multiprocessing
 import resource
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from tools.worker import anonymous_mib, measured
 
 MODES = ["fp16", "q8", "int8", "uint8", "q4", "q4f16", "bnb4"]
 
 
 def wrapq_writer(source: Path) -> Callable[[Path], None]:
-    import wrapq
+    from wrapq import OnnxModel, Variants
 
     def write(folder: Path) -> None:
-        variants = wrapq.Variants(wrapq.OnnxModel(source))
+        variants = Variants(OnnxModel(source))
         for mode in MODES:
             variants.write(mode, folder / f"{mode}.onnx")
 
@@ -58,14 +59,17 @@ def onnxruntime_writer(source: Path) -> Callable[[Path], None]:
     return write
 
 
-def timed(
-    writer: Callable[[Path], Callable[[Path], None]], source: Path, folder: Path
-) -> tuple[float, int, int]:
-    """The seconds, and the peak memory in MiB before and after."""
+def timed(writer: Callable[[Path], Callable[[Path], None]], source: Path, folder: Path) -> str:
+    """The time, and the peak memory without and with mapped files, which are the libraries' code."""
     write = writer(source)
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    write(folder)
-    return time.perf_counter() - start, before >> 10, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    imports = round(anonymous_mib())
+    with measured() as result:
+        write(folder)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    return (
+        f"{result['seconds'][0]:.1f} s, at most {imports + result['peak_mib']} MiB, of which imports take "
+        f"{imports}, and {resident} with mapped files"
+    )
 
 
 def compare_files(arguments: argparse.Namespace, folders: list[Path]) -> None:
@@ -104,8 +108,7 @@ def main() -> None:
             ("ONNX Runtime", onnxruntime_writer, theirs),
         ):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                seconds, before, peak = pool.apply(timed, (writer, arguments.model, Path(folder)))
-            print(f"{name}: {seconds:.1f} s, at most {peak} MiB, of which imports take {before}", flush=True)
+                print(f"{name}: {pool.apply(timed, (writer, arguments.model, Path(folder)))}", flush=True)
         compare_files(arguments, [Path(ours), Path(theirs)])
 
 

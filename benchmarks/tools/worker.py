@@ -32,7 +32,7 @@ def repeated(job: Callable[[], object], rounds: int = 5) -> Measurement:
     return {"seconds": [seconds / calls for seconds in timeit.repeat(job, number=calls, repeat=rounds)]}
 
 
-def _anonymous_mib() -> float:
+def anonymous_mib() -> float:
     return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
@@ -40,11 +40,11 @@ def _anonymous_mib() -> float:
 def measured() -> Iterator[Measurement]:
     """Times its block once, and finds the most memory that it adds, but for mapped files."""
     result: Measurement = {}
-    sizes, done = [_anonymous_mib()], threading.Event()
+    sizes, done = [anonymous_mib()], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.02):
-            sizes.append(_anonymous_mib())
+            sizes.append(anonymous_mib())
 
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
