@@ -65,7 +65,7 @@ void widen_by_tiles(Bounds bounds, Source source, const Layout& layout, int64_t 
 
 // Increments of one counter wait for each other, and after a ReLU half of all values are zero. So zeros are
 // counted in a vector register, and their increments go to distinct bins from which they are taken back.
-void count_tile(const float* __restrict x, int32_t count, int64_t* __restrict counts) {
+void count_tile(const float* __restrict x, const float* next, int32_t count, int64_t* __restrict counts) {
   alignas(64) std::array<int32_t, kTileSize> bins;
   int32_t zeros = 0;
   for (int32_t i = 0; i < count; ++i) {
@@ -77,8 +77,15 @@ void count_tile(const float* __restrict x, int32_t count, int64_t* __restrict co
     for (int32_t i = 0; i < count; ++i) counts[i] -= bin_of(x[i]) == 0 ? 1 : 0;
     counts[0] += zeros;
   }
-#pragma GCC unroll 8
-  for (int32_t i = 0; i < count; ++i) ++counts[bins[i]];
+  // Memory would idle during the increments, so the next tile is fetched meanwhile.
+  constexpr int32_t kLine = 16;
+  int32_t first = 0;
+  for (; first + kLine <= count; first += kLine) {
+    __builtin_prefetch(next + first);
+#pragma GCC unroll 16
+    for (int32_t i = first; i < first + kLine; ++i) ++counts[bins[i]];
+  }
+  for (; first < count; ++first) ++counts[bins[first]];
 }
 
 }  // namespace
@@ -111,7 +118,9 @@ void histogram(Source x, int64_t* counts, int64_t begin, int64_t end) {
     Tile tile;
     for (int64_t start = begin; start < end; start += kTileSize) {
       const int64_t count = at_most(end - start, kTileSize);
-      count_tile(tile.load(x, start, count), static_cast<int32_t>(count), counts);
+      const float* values = tile.load(x, start, count);
+      const bool has_next = x.type == Type::float32 && start + 2 * kTileSize <= end;
+      count_tile(values, has_next ? values + kTileSize : values, static_cast<int32_t>(count), counts);
     }
   });
 }
