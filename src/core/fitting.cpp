@@ -60,14 +60,23 @@ void fold_divisions(const std::vector<Group>& groups) {
   }
 }
 
-/// Codes that stay are scattered among freed buffers, which glibc would keep. For small layers, getting the
-/// pages back costs more time than the memory is worth.
-void release_free_pages_after([[maybe_unused]] const Group& group) {
+/// Codes that stay are scattered among freed buffers, whose pages glibc would keep. Getting pages back takes
+/// time, so small layers share one release.
+class FreePages {
+ public:
+  void release_after(const Group& group) {
+    constexpr int64_t kWeightsBetweenReleases = 3 << 20;
+    for (const Layer* layer : group.layers) weights_ += layer->weight.numel();
+    if (weights_ < kWeightsBetweenReleases) return;
+    weights_ = 0;
 #ifdef __GLIBC__
-  constexpr int64_t kLargeWeight = 1 << 23;
-  if (group.layers.front()->weight.numel() >= kLargeWeight) malloc_trim(0);
+    malloc_trim(0);
 #endif
-}
+  }
+
+ private:
+  int64_t weights_ = 0;
+};
 
 std::vector<Batch> spread_selection(const std::vector<Batch>& samples, int64_t most) {
   const int64_t count = std::min(std::ssize(samples), most);
@@ -238,6 +247,7 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
   observes_ = observes_ && !two_streams && only_extremes_of_inputs_are_observed(model, groups);
   Samples samples(model, fit_.fitted, written, by_rows_ ? std::vector<Batch>() : fit_.held_out, by_rows_,
                   two_streams, limits_, fit_.device);
+  FreePages free_pages;
   for (size_t index = 0; index < groups.size(); ++index) {
     const Group& group = groups[index];
     const auto stage = static_cast<int64_t>(index) + 1;
@@ -261,7 +271,7 @@ void Fitting::run(const std::optional<std::filesystem::path>& journal_folder, in
     }
     samples.leave(weight.defined() ? weight : joined_weight(group, fit_.device), observes_);
     for (Layer* layer : group.layers) layer->sensitivity = {};
-    release_free_pages_after(group);
+    free_pages.release_after(group);
     if (progress_) progress_(stage < finished ? "resuming" : "running steps", stage, std::ssize(groups));
   }
   fold_divisions(groups);
