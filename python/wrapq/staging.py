@@ -15,31 +15,42 @@ def staged(output: Path) -> Iterator[Path]:
     Like a plain write, it goes through symbolic links and keeps an earlier file's permissions.
     """
     # A rename is atomic only within one file system.
-    with tempfile.TemporaryDirectory(prefix=".wrapq-", dir=nearest_folder(output.resolve())) as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix=".wrapq-", dir=nearest_folder(output.resolve())) as folder,
+        contextlib.ExitStack() as cleanup,
+    ):
         draft = Path(folder, output.name)
         yield draft
-        moves = {file: output.with_name(file.name).resolve() for file in Path(folder).iterdir()}
-        for file, destination in moves.items():
+        ready = {}
+        for file in Path(folder).iterdir():
+            destination = output.with_name(file.name).resolve()
             destination.parent.mkdir(parents=True, exist_ok=True)
             if destination.exists():
                 shutil.copymode(destination, file)
-        named = moves.pop(draft)
-        # So a kill can leave no model, but never one beside another's external data.
-        with _set_aside(named) if moves and named.is_file() else contextlib.nullcontext():
-            for file, destination in moves.items():
-                shutil.move(file, destination)
-        shutil.move(draft, named)
+            ready[destination] = _hidden_beside(destination)
+            cleanup.callback(ready[destination].unlink, missing_ok=True)
+            shutil.move(file, ready[destination])
+        _rename_together(ready.pop(output.resolve()), output.resolve(), ready)
 
 
-@contextlib.contextmanager
-def _set_aside(file: Path) -> Iterator[None]:
-    aside = file.rename(file.with_name(f".wrapq-{secrets.token_hex(8)}.old"))
+def _hidden_beside(file: Path) -> Path:
+    return file.with_name(f".wrapq-{secrets.token_hex(8)}.tmp")
+
+
+def _rename_together(draft: Path, output: Path, parts: dict[Path, Path]) -> None:
+    """The earlier output leaves first, so a kill can leave no model, but never one beside the wrong data."""
+    earlier = _hidden_beside(output)
     try:
-        yield
-    except OSError:
-        aside.replace(file)
-        raise
-    aside.unlink()
+        if parts and output.is_file():
+            output.replace(earlier)
+        for destination, part in parts.items():
+            part.replace(destination)
+    finally:
+        if not any(part.exists() for part in parts.values()):
+            draft.replace(output)
+            earlier.unlink(missing_ok=True)
+        elif earlier.exists():
+            earlier.replace(output)
 
 
 def nearest_folder(path: Path) -> Path:

@@ -131,12 +131,15 @@ void check_checkpoint_folder(const fs::path& folder) {
   constexpr uint64_t kLargestConfig = 16 << 20;
   std::error_code absent;
   const fs::path config = folder / kConfigName;
-  const bool has_config = fs::exists(config, absent);
-  const bool has_model = has_config || fs::exists(folder / kTensorsName, absent) ||
-                         fs::exists(folder / "model.safetensors.index.json", absent);
-  if (!has_model ||
-      (has_config && parse_json_object(read_text(config, kLargestConfig), config.string()).contains(kOwnKey)))
-    return;
+  const auto can_be_replaced = [&] {
+    if (fs::exists(config, absent))
+      return parse_json_object(read_text(config, kLargestConfig), config.string()).contains(kOwnKey);
+    // A killed export can leave its tensors alone.
+    if (fs::exists(folder / kTensorsName, absent))
+      return read_safetensors(folder / kTensorsName).metadata.contains(kOwnKey);
+    return !fs::exists(folder / "model.safetensors.index.json", absent);
+  };
+  if (can_be_replaced()) return;
   fail(
       "'{}' holds a model that wrapq did not write, which a checkpoint would replace. Choose another folder.",
       folder.string());
@@ -164,7 +167,7 @@ std::vector<fs::path> export_checkpoint(DecoderModel& model, const fs::path& fol
   AtomicFile description(folder / kConfigName);
   description.stream() << settings.dump(2) << '\n';
   AtomicFile weights(folder / kTensorsName);
-  write_safetensors(weights, {tensors, {{"format", "pt"}}});
+  write_safetensors(weights, {tensors, {{"format", "pt"}, {kOwnKey, WRAPQ_VERSION}}});
   description.commit_with(weights);
   return {folder / kTensorsName, folder / kConfigName};
 }

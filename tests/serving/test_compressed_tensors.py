@@ -138,6 +138,17 @@ def test_the_command_brings_the_tokenizer_and_replaces_only_its_own_output(check
     assert before == {file: file.read_bytes() for file in source.iterdir()}
 
 
+def test_tensors_without_a_config_are_replaced_only_if_they_are_wrapq_s(checkpoint, tmp_path):
+    q = wrapq.quantize(checkpoint, recipe("w4a16", steps=[]))
+    wrapq.export_checkpoint(q, tmp_path)
+    (tmp_path / "config.json").unlink()
+    assert tmp_path / "config.json" in wrapq.export_checkpoint(q, tmp_path)
+    (tmp_path / "config.json").unlink()
+    wrapq.write_safetensors(tmp_path / "model.safetensors", wrapq.Safetensors({"weight": torch.ones(1)}))
+    with pytest.raises(wrapq.Error, match="did not write"):
+        wrapq.export_checkpoint(q, tmp_path)
+
+
 def test_no_file_of_an_earlier_model_stays_and_a_lost_source_loses_no_work(checkpoint, tmp_path):
     source = shutil.copytree(checkpoint, tmp_path / "float")
     q = wrapq.quantize(source, recipe("w4a16", steps=[]))
