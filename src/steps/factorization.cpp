@@ -9,7 +9,6 @@
 #include <ATen/ops/linalg_solve_triangular.h>
 
 #include "wrapq/core/error.h"
-#include "wrapq/core/gemm.h"
 #include "wrapq/core/interruption.h"
 
 namespace wrapq {

@@ -4,7 +4,7 @@
 
 namespace wrapq {
 
-/// A damped Hessian in the order of rounding, as feedback diag(pivots)^2 feedback'. The feedback is lower
+/// A damped Hessian in the order of rounding, as feedback' diag(pivots)^2 feedback. The feedback is lower
 /// triangular with a unit diagonal, and its entry [k, j] is how much of column j's error goes to column k.
 struct Factorization {
   /// The feedback's rows from `first` to `end`, and its columns from `from` to `end`.

@@ -55,8 +55,9 @@ def test_products_of_codes(
     ],
     ids=str,
 )
-def test_gptq_is_as_good_as_on_the_cpu(spec: wrapq.Spec, sqnr: Sqnr) -> None:
-    layer, data, fresh = linear(288, 300), batches(correlated, rows=256, width=288), correlated(512, 288, 99)
+@pytest.mark.parametrize("rows", [4, 256])
+def test_gptq_is_as_good_as_on_the_cpu(rows: int, spec: wrapq.Spec, sqnr: Sqnr) -> None:
+    layer, data, fresh = linear(288, 300), batches(correlated, rows=rows, width=288), correlated(512, 288, 99)
     recipe, quality = wrapq.Recipe("w4a16", weights=spec, steps=["gptq"]), {}
     for device in ("cpu", "cuda"):
         q = wrapq.quantize(nn.Sequential(layer).to(device), recipe, [x.to(device) for x in data])

@@ -13,6 +13,7 @@ import wrapq
 IDS = torch.randint(4, 124, (40, 32), generator=torch.Generator().manual_seed(0))
 TEXT, PROBE = list(IDS[:8].split(1)), IDS[8:]
 ROWS = list(torch.randn(6, 40, 64, generator=torch.Generator().manual_seed(1)) * torch.logspace(-1, 1, 64))
+FEW_ROWS = [rows[:1] for rows in ROWS]
 HISTOGRAM = wrapq.Spec("uint8", observer="percentile")
 THOROUGH = wrapq.Recipe("w4a16_thorough", written_samples=4)
 # Each job's recipe, and the data of each rank. One process is given both shares, or the one that they have in common.
@@ -31,6 +32,8 @@ JOBS = {
     "thorough": (THOROUGH, TEXT, TEXT),
     "thorough, empty share": (THOROUGH, TEXT, []),
     "module with steps": (wrapq.Recipe("w4a8"), ROWS, ROWS),
+    "module on few rows": (wrapq.Recipe("w4a16"), FEW_ROWS, FEW_ROWS),
+    "module on few rows, empty share": (wrapq.Recipe("w4a16"), [], FEW_ROWS),
 }
 
 
