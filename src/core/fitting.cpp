@@ -65,7 +65,7 @@ void fold_divisions(const std::vector<Group>& groups) {
 class FreePages {
  public:
   void release_after(const Group& group) {
-    constexpr int64_t kWeightsBetweenReleases = 3 << 20;
+    constexpr int64_t kWeightsBetweenReleases = 1 << 21;
     for (const Layer* layer : group.layers) weights_ += layer->weight.numel();
     if (weights_ < kWeightsBetweenReleases) return;
     weights_ = 0;

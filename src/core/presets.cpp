@@ -70,7 +70,7 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
       break;
     case Preset::w4a16_thorough:
       steps.insert(std::ranges::find(steps, "gptq"), "weigh");
-      written_samples = 128;
+      written_samples = 256;
       [[fallthrough]];
     case Preset::w4a16:
       weights = four_bits;
