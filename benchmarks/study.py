@@ -38,7 +38,8 @@ def search_mix(model: transformers.PreTrainedModel, text: list[Tensor], judge: J
     calibration, data = text[:8], text[8:]
     uniform = wrapq.Recipe("w4a16", skip=ENDS, weights=wrapq.Spec("int4", group_size=32))
     size = weight_bytes(model, uniform.weights, data)
-    found = wrapq.search(model, wrapq.Recipe("w4a16", skip=ENDS), calibration, data, max_size=size)
+    start = wrapq.Recipe("w4a16", skip=ENDS, weights=wrapq.Spec("int4", group_size=64))
+    found = wrapq.search(model, start, calibration, data, max_size=size)
     print(found)
     for label, recipe, used in (("uniform", uniform, size), ("searched", found.recipe, found.checked.bytes)):
         before, after, divergence = judge.measure(simulated(wrapq.quantize(model, recipe, calibration)))

@@ -50,11 +50,13 @@ std::optional<Spec> spec_for_role(const Recipe& recipe, Role role) {
 
 bool has_groups(const Spec& spec) { return spec.group_size > 0 || spec.granularity == Granularity::group; }
 
-int64_t group_size_for(int64_t width) {
-  for (const int64_t size : {64, 32, 16}) {
+/// A scale of half the size pays for a group of half the size.
+int64_t group_size_for(int64_t width, const Spec& spec) {
+  const int64_t largest = spec.fp8_scale ? 32 : 64;
+  for (int64_t size = largest; size >= 16; size /= 2) {
     if (width % size == 0) return size;
   }
-  return 64;
+  return largest;
 }
 
 /// Fills in what the spec leaves to the tensor.
@@ -71,7 +73,7 @@ Spec resolve_spec(Spec spec, const Choice& choice, const Target& target) {
   if (spec.granularity == Granularity::channel) spec.axis = spec.axis.value_or(site.channel_axis);
   if (is_matrix && spec.axis && *spec.axis < 0) *spec.axis += choice.layer->weight.dim();
   if (spec.granularity == Granularity::group && spec.group_size == 0) {
-    spec.group_size = is_matrix ? group_size_for(choice.layer->weight.size(-1)) : 32;
+    spec.group_size = is_matrix ? group_size_for(choice.layer->weight.size(-1), spec) : 32;
   }
   spec.symmetric = spec.is_symmetric();
   const bool follows_tokens =

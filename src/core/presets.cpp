@@ -75,8 +75,7 @@ Recipe::Recipe(const std::string& preset, const std::string& target)
     case Preset::w4a16:
       weights = four_bits;
       // Scales of half the size pay for twice as many groups, where the runtime widens them as it loads.
-      if (chosen == Preset::w4a16_thorough && runtime.requantizes && !runtime.packs_weights)
-        weights = Spec{.format = "int4", .group_size = 32, .fp8_scale = true};
+      weights->fp8_scale = runtime.requantizes && !runtime.packs_weights;
       steps.pop_back();
       break;
     case Preset::w4a8:

@@ -153,6 +153,15 @@ def test_only_onnx_runtime_gets_fp8_scales(llama, tmp_path):
     assert wrapq.export_checkpoint(q, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("width", "with_fp8", "without"), [(128, 32, 64), (96, 32, 32), (48, 16, 16), (100, 32, 64)]
+)
+def test_groups_suit_the_width_and_the_scales(width, with_fp8, without):
+    for preset, size in (("w4a16", with_fp8), ("w4a8", without)):
+        q = wrapq.prepare(torch.nn.Linear(width, 8), preset)
+        assert wrapq.quantizers(q)["weight_quantizer"].spec.group_size == size
+
+
 def test_a_layer_that_nothing_depends_on(llama):
     llama.model.layers[0].mlp.down_proj.weight.zero_()
     q = wrapq.quantize(llama, thorough(), [texts()])

@@ -59,7 +59,11 @@ def test_each_step_alone(tiny_model, step, assert_same):
         assert_same_tokens(model, q, batch)
 
 
-@pytest.mark.parametrize("preset", ["w8a8", "w4a16", "npu"])
+@pytest.mark.parametrize(
+    "preset",
+    ["w8a8", wrapq.Recipe("w4a16", weights=wrapq.Spec("int4", group_size=64)), "npu"],
+    ids=["w8a8", "w4a16", "npu"],
+)
 def test_all_steps_together(tiny_model, preset, assert_same):
     model, ids = harden(tiny_model), texts(2, 12, seed=9)
     for q in stages(model, preset, texts(), ["rotate", "smooth", "gptq"]):

@@ -74,6 +74,10 @@ def recipe_from(arguments: argparse.Namespace) -> _C.Recipe:
         if all(getattr(recipe, field) is None for field in _ACTIVATION_SPECS):
             raise _C.Error(f"--observer sets the ranges of activations, and {recipe.preset} rounds none.")
         _change_specs(recipe, _ACTIVATION_SPECS, observer=arguments.observer, observer_options={})
+    weights = recipe.weights
+    has_fp8_scales = weights is not None and weights.fp8_scale and "int" in weights.format
+    if has_fp8_scales and (arguments.power_of_two or arguments.float16_scales):
+        _change_specs(recipe, ["weights"], fp8_scale=False)
     if arguments.power_of_two:
         _change_every_spec(recipe, power_of_two=True)
     if arguments.float16_scales:

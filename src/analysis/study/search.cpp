@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "analysis/study/judge.h"
+#include "core/block_specs.h"
 #include "core/patterns.h"
 #include "wrapq/core/error.h"
 
@@ -34,7 +35,7 @@ std::optional<Spec> spec_at(Level level, Spec spec) {
   spec.group_size >>= std::to_underlying(level);
   const bool fits =
       spec.group_size >= kSmallestGroup && std::has_single_bit(static_cast<uint64_t>(spec.group_size));
-  return fits && !spec.fp8_scale && !spec.power_of_two ? std::optional(spec) : std::nullopt;
+  return fits && !is_block_format(spec) && !spec.power_of_two ? std::optional(spec) : std::nullopt;
 }
 
 /// One part's step up to a level.
