@@ -60,13 +60,19 @@ def test_each_step_alone(tiny_model, step, assert_same):
 
 
 @pytest.mark.parametrize(
-    "preset",
-    ["w8a8", wrapq.Recipe("w4a16", weights=wrapq.Spec("int4", group_size=64)), "npu"],
-    ids=["w8a8", "w4a16", "npu"],
+    ("preset", "steps"),
+    [
+        ("w8a8", ["rotate", "smooth", "gptq"]),
+        # Beside its groups of 32, some of these models decline rotation.
+        ("w4a16", ["smooth", "gptq"]),
+        (wrapq.Recipe("w4a16", weights=wrapq.Spec("int4", group_size=64)), ["rotate", "smooth", "gptq"]),
+        ("npu", ["rotate", "smooth", "gptq"]),
+    ],
+    ids=["w8a8", "w4a16", "w4a16 in groups of 64", "npu"],
 )
-def test_all_steps_together(tiny_model, preset, assert_same):
+def test_all_steps_together(tiny_model, preset, steps, assert_same):
     model, ids = harden(tiny_model), texts(2, 12, seed=9)
-    for q in stages(model, preset, texts(), ["rotate", "smooth", "gptq"]):
+    for q in stages(model, preset, texts(), steps):
         assert_same(model, q, {"input_ids": ids})
         assert_same(model, q, {"inputs_embeds": normal(2, 7, 64)})
         assert_same_tokens(model, q, {"input_ids": ids})
